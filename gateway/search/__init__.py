@@ -1,0 +1,1 @@
+"""Rankers: from a query to tools, best first. Knows nothing of the network or of callers."""
