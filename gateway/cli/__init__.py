@@ -1,0 +1,50 @@
+"""The command line. Each command is the function ``command`` of its own module."""
+
+import keyword
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from gateway import __version__
+
+COMMANDS = {
+    "init": "Write a starter config.",
+    "serve": "Run the gateway.",
+    "check": "Validate the config and try each upstream.",
+    "search": "Search the catalog as a model would.",
+    "call": "Call a tool as a model would.",
+    "inspect": "Open the MCP Inspector on an endpoint.",
+    "import": "Add a client's MCP servers as upstreams.",
+    "connect": "Print the snippet that points a client at the gateway.",
+    "login": "Sign in to an upstream.",
+    "pin": "Accept the current tool definitions.",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"toolway {__version__}")
+        raise typer.Exit
+
+
+def _toolway(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """An MCP gateway: many servers behind one URL and two tools."""
+
+
+def main() -> None:
+    # Pretty tracebacks would show local variables, and with them secrets.
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_toolway)
+    for name, summary in COMMANDS.items():
+        if name in sys.argv[1:3]:  # Importing only the command that runs keeps the others quick.
+            module = import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+            app.command(name)(module.command)
+        else:
+            app.command(name, help=summary)(lambda: None)
+    app(prog_name="toolway")

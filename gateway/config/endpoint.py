@@ -1,0 +1,68 @@
+"""The settings of one URL, and of the meta-tools on it."""
+
+import re
+from functools import cached_property
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from gateway.config.fields import Settings, Strings
+
+MIN_OUTPUT_BYTES = 256
+
+_RESERVED = {"healthz", "readyz", "metrics", "console", ".well-known"}
+_SEGMENT = re.compile(r"/(?:\{(\w+)(?::(.+?))?\}|([\w.~-]+))(?=/|$)", re.ASCII)
+
+
+class ToolSearchSettings(Settings):
+    max_tool_calls: int = Field(25, ge=1, description="The most calls in one batch.")
+    max_output_bytes: int = Field(65536, ge=MIN_OUTPUT_BYTES, description="The size of an answer's text.")
+    max_attachment_bytes: int = Field(
+        8 * 2**20, ge=0, description="The size of an answer's images and audio."
+    )
+    ranking: Literal["hybrid", "keyword"] = Field("hybrid", description="How search orders tools.")
+    read_tools: bool = Field(False, description="Add `read_tools`, which runs read-only tools alone.")
+
+
+class EndpointSettings(Settings):
+    path: str = Field(description="Such as `/mcp`, `/mcp/{organisation}` or `/mcp/{id:[0-9]+}`.")
+    upstreams: Strings | None = Field(
+        None, description="By default, all whose route values the path supplies."
+    )
+    include: Strings = Field(("*",), description="Globs on `upstream/name` of the tools to keep.")
+    exclude: Strings = Field((), description="Globs on `upstream/name` of the tools to leave out.")
+    read_only: bool = Field(False, description="Offer read-only tools alone.")
+    open_params: Strings = Field((), description="Route parameters that need no matching claim.")
+    tool_search: ToolSearchSettings = Field(ToolSearchSettings(), description="Overrides the top-level keys.")
+
+    @field_validator("path")
+    @classmethod
+    def _well_formed(cls, path: str) -> str:
+        path = path.rstrip("/") if path.startswith("/") else "?"
+        if _SEGMENT.sub("", path):
+            raise ValueError("expected a path like /mcp or /mcp/{name}, each parameter a whole segment")
+        segments = _SEGMENT.findall(path)
+        if segments and segments[0][2] in _RESERVED:
+            raise ValueError(f"/{segments[0][2]} is the gateway's own path")
+        names = [name for name, _, _ in segments if name]
+        if len(set(names)) < len(names):
+            raise ValueError("a parameter appears twice")
+        for _, pattern, _ in segments:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"the pattern is not a regular expression: {error}") from None
+        return path or "/"
+
+    @cached_property
+    def segments(self) -> list[tuple[str, str, str]]:
+        """Each segment as (parameter, its pattern, literal text); those that do not apply are empty."""
+        return _SEGMENT.findall(self.path)
+
+    @cached_property
+    def params(self) -> list[str]:
+        return [name for name, _, _ in self.segments if name]
+
+    def path_with(self, values: dict[str, str]) -> str:
+        """The path with ``values``, which are already URL-encoded, in place of its parameters."""
+        return "/" + "/".join(values[name] if name else text for name, _, text in self.segments)

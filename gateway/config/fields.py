@@ -1,0 +1,70 @@
+"""The kinds of value that several settings share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WithJsonSchema,
+)
+
+_SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+def _seconds(value: Any) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d|)", str(value))
+    if not match or not float(match[1]):
+        raise ValueError('expected a time above zero, in seconds or like "90s", "5m" or "1h"')
+    return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+def _web_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("expected a URL that starts with http:// or https://")
+    if "\0" in parts.netloc:
+        raise ValueError("a route or caller value may fill the path or the query, never the host")
+    if parts.port == 0:
+        raise ValueError("0 is not a port")
+    return url
+
+
+def _name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,48}", name):
+        raise ValueError("a name is 1 to 48 letters, digits, _ or -")
+    return name
+
+
+_STRINGS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
+
+Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
+Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list), WithJsonSchema(_STRINGS)]
+AsTyped = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean", "null"]})]
+LocalPath = Annotated[Path, AfterValidator(_beside_config)]
+WebUrl = Annotated[str, AfterValidator(_web_url)]
+Name = Annotated[str, AfterValidator(_name)]
+
+
+class Limits(Settings):
+    calls_per_minute: int | None = Field(None, ge=1, description="Calls started in one minute.")
+    concurrent_calls: int | None = Field(None, ge=1, description="Calls running at once on one replica.")

@@ -1,0 +1,96 @@
+"""From a file to a checked ``Config``, or to errors that give the file, the line and the fix."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.config import rules
+from gateway.config.document import ConfigError, Document, Location
+from gateway.config.models import Config
+from gateway.config.secrets import secrets_of
+
+ADMIN_KEY_NAME = "TOOLWAY_KEY"
+
+_EXPECTED = {
+    "tuple_type": "expected a list, such as [a, b]",
+    "dict_type": "expected `key: value` pairs",
+    "model_type": "expected `key: value` pairs",
+    "string_type": "expected text; put quotes around it",
+    "missing": "is required",
+}
+
+
+def load_config(
+    path: Path, *, host: str | None = None, port: int | None = None, environ: Mapping[str, str] = os.environ
+) -> Config:
+    document = Document(path, environ)
+    data = document.data
+    if not isinstance(data, dict):
+        raise ConfigError(f"{path}:1: expected `key: value` pairs, starting with `upstreams:`")
+    if data.keys() & {"mcpServers", "servers"}:
+        raise ConfigError(f"{path}:1: this is a client's server list; `toolway import {path}` converts it")
+    for problem in rules.misplaced_blanks(data):
+        document.report(*problem)
+    document.raise_problems()
+
+    _add_outside_settings(data, {"host": host, "port": port}, environ)
+    try:
+        config = Config.model_validate(data, context={"folder": path.absolute().parent})
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            document.report(*_explain(error))
+        raise ConfigError("\n".join(dict.fromkeys(document.problems))) from None
+    for problem in rules.conflicts(config, data["upstreams"]):
+        document.report(*problem)
+    document.raise_problems()
+    config._secrets = secrets_of(config, document.variables)
+    return config
+
+
+def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], environ: Mapping[str, str]) -> None:
+    if isinstance(server := data.setdefault("server", {}), dict):
+        server |= {name: value for name, value in flags.items() if value is not None}
+        if state_dir := environ.get("TOOLWAY_STATE_DIR"):
+            server.setdefault("state_dir", state_dir)
+    if (key := environ.get(ADMIN_KEY_NAME)) is None:
+        return
+    if not key.strip():
+        raise ConfigError(f"{ADMIN_KEY_NAME} is empty; give it a value, or unset it")
+    if data.get("auth", "none") == "none":
+        data["auth"] = {}
+    if isinstance(data["auth"], dict) and isinstance(keys := data["auth"].setdefault("keys", {}), dict):
+        keys[ADMIN_KEY_NAME] = {"key": key, "admin": True}
+
+
+def _explain(error: ErrorDetails) -> tuple[Location, str]:
+    # Pydantic adds steps of its own for unions and mapping keys; each holds a bracket.
+    location = tuple(step for step in error["loc"] if "[" not in str(step))
+    if error["type"] != "extra_forbidden":
+        message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        return location, _EXPECTED.get(error["type"], message)
+    valid = _keys_at(location[:-1])
+    if nearest := difflib.get_close_matches(str(location[-1]).lower(), valid, 1, 0.5):
+        return location, f"unknown key; did you mean `{nearest[0]}`?"
+    return location, f"unknown key; the valid ones are: {', '.join(valid)}"
+
+
+def _keys_at(location: Location) -> list[str]:
+    model: type[BaseModel] = Config
+    steps = iter(location)
+    for step in steps:
+        annotation = model.model_fields[str(step)].annotation
+        model = _model_in(annotation) or model
+        if getattr(annotation, "__origin__", None) in (dict, tuple):
+            next(steps, None)
+    return list(model.model_fields)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

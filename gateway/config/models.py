@@ -1,0 +1,117 @@
+"""The settings of the whole gateway."""
+
+import ipaddress
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Discriminator, Field, PrivateAttr, Tag, field_validator
+
+from gateway.config.auth import AuthSettings
+from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
+from gateway.config.fields import Duration, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.upstream import UpstreamSettings
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class ServerSettings(Settings):
+    host: str = Field("127.0.0.1", description="The address to listen on; beyond loopback it needs `auth`.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    public_url: WebUrl | None = Field(None, description="Where clients reach the gateway.")
+    allowed_origins: Strings = Field((), description="Web origins that may call it, with CORS.")
+    allowed_hosts: Strings = Field((), description="Host names besides loopback; checked only without auth.")
+    state_dir: LocalPath = Field(
+        Path(".toolway"), validate_default=True, description="Tokens, pins and callers' folders."
+    )
+    max_request_bytes: int = Field(32 * 2**20, ge=1024, description="The largest request body.")
+    max_requests: int = Field(10_000, ge=1, description="Requests and streams open at once.")
+    drain_timeout: Duration = Field(60, description="How long running calls get to finish on SIGTERM.")
+
+    @property
+    def local_url(self) -> str:
+        """Where a program on this machine reaches the gateway."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    @property
+    def base_url(self) -> str:
+        return (self.public_url or self.local_url).rstrip("/")
+
+
+class SavedResultSettings(Settings):
+    ttl: Duration = Field(3600, description="How long a saved result can be read.")
+    max_caller_bytes: int = Field(
+        128 * 2**20, ge=1024, description="One caller's share; their oldest goes first."
+    )
+    max_total_bytes: int = Field(512 * 2**20, ge=1024, description="All callers together.")
+
+
+class QuestionSettings(Settings):
+    timeout: Duration = Field(600, description="How long a call waits for the user's answer.")
+    max_parked: int = Field(100, ge=1, description="Requests of one caller that may wait at once.")
+
+
+class TelemetrySettings(Settings):
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least to log.")
+    log_format: Literal["auto", "json", "text"] = Field("auto", description="`auto` is text on a terminal.")
+    traces: WebUrl | None = Field(
+        None, description="An OTLP/HTTP collector, such as `http://localhost:4318`."
+    )
+
+
+class Config(Settings):
+    upstreams: dict[Name, UpstreamSettings] = Field(description="The MCP servers, by name.")
+    server: ServerSettings = Field({}, validate_default=True, description="How the gateway listens.")
+    tool_search: ToolSearchSettings = Field(ToolSearchSettings(), description="The meta-tools' limits.")
+    endpoints: dict[Name, EndpointSettings] = Field(
+        {"main": {"path": "/mcp"}},
+        validate_default=True,
+        min_length=1,
+        description="The URLs, by name.",
+    )
+    auth: (
+        Annotated[
+            Annotated[AuthSettings, Tag("[on]")] | Annotated[Literal["none"], Tag("[off]")],
+            Discriminator(lambda value: "[off]" if isinstance(value, str) else "[on]"),
+        ]
+        | None
+    ) = Field(None, description="Who may connect; `none` opens a public address to anyone.")
+    redis: str | None = Field(None, pattern=r"^(rediss?|unix)://", description="State that replicas share.")
+    saved_results: SavedResultSettings = Field(SavedResultSettings(), description="Results that did not fit.")
+    questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")
+    telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
+
+    _secrets: frozenset[str] = PrivateAttr(frozenset())
+
+    @field_validator("upstreams")
+    @classmethod
+    def _enabled_only(cls, upstreams: dict[str, UpstreamSettings]) -> dict[str, UpstreamSettings]:
+        return {name: settings for name, settings in upstreams.items() if settings.enabled}
+
+    @property
+    def secrets(self) -> frozenset[str]:
+        """The values that no log, page or error may show."""
+        return self._secrets
+
+    @cached_property
+    def access(self) -> AuthSettings | None:
+        """The auth settings, if auth is on."""
+        return self.auth if isinstance(self.auth, AuthSettings) else None
+
+    def prefix_of(self, upstream: str) -> str:
+        prefix = self.upstreams[upstream].prefix
+        return upstream if prefix is None else prefix
+
+    def upstreams_of(self, endpoint: EndpointSettings) -> list[str]:
+        if endpoint.upstreams is not None:
+            return [name for name in dict.fromkeys(endpoint.upstreams) if name in self.upstreams]
+        return [name for name, each in self.upstreams.items() if each.route_params <= set(endpoint.params)]
+
+    def tool_search_of(self, endpoint: EndpointSettings) -> ToolSearchSettings:
+        return self.tool_search.model_copy(update=endpoint.tool_search.model_dump(exclude_unset=True))

@@ -1,0 +1,133 @@
+"""The settings of one upstream."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from gateway.config.fields import AsTyped, Duration, Limits, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.oauth import OAuthSettings
+from gateway.config.variables import blanks
+
+_STDIO_ONLY = {"args", "cwd", "env"}
+_HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish"}
+_SET_BY_THE_HOP = re.compile(
+    r"mcp-.*|host|accept|content-(type|length|encoding)|connection|transfer-encoding|last-event-id", re.I
+)
+
+
+def _header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError("not a valid header name")
+    return name
+
+
+def _forwardable(names: tuple[str, ...]) -> tuple[str, ...]:
+    for name in map(_header_name, names):
+        if name.lower() in ("authorization", "proxy-authorization", "cookie"):
+            raise ValueError(f"{name} is the caller's credential and is never forwarded; use `headers`")
+        if _SET_BY_THE_HOP.fullmatch(name):
+            raise ValueError(f"{name} belongs to the protocol and cannot be forwarded")
+    return names
+
+
+def _header_value(value: str) -> str:
+    if re.search(r"[\x01-\x08\x0a-\x1f\x7f]", value := value.strip()):
+        raise ValueError("a header cannot hold a line break or a control character")
+    return value
+
+
+class ToolOverride(Settings):
+    name: Name | None = Field(None, description="A new name, which still takes the prefix.")
+    description: str | None = Field(None, description="A new description.")
+
+
+class UpstreamSettings(Settings):
+    command: str | None = Field(None, min_length=1, description="The program of a stdio server.")
+    args: tuple[AsTyped, ...] = Field((), description="Its arguments.")
+    cwd: LocalPath = Field(Path(), validate_default=True, description="Its working folder.")
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], AsTyped] = Field(
+        {}, description="Its environment, besides a small base set."
+    )
+
+    url: WebUrl | None = Field(None, description="The address of an HTTP server.")
+    transport: Literal["auto", "http", "sse"] = Field("auto", description="Streamable HTTP or HTTP+SSE.")
+    headers: dict[
+        Annotated[str, AfterValidator(_header_name)], Annotated[AsTyped, AfterValidator(_header_value)]
+    ] = Field({}, description="Headers for every request.")
+    forward_headers: Annotated[Strings, AfterValidator(_forwardable)] = Field(
+        (), description="Headers to copy from the caller's request."
+    )
+    ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust.")
+    proxy: WebUrl | None = Field(None, description="An HTTP proxy; by default, the environment's.")
+    oauth: OAuthSettings | None = Field(None, description="Sign in with OAuth; `true` takes the defaults.")
+    identity: Literal["shared"] | None = Field(None, description="Let every caller act as whoever signed in.")
+
+    enabled: bool = Field(True, description="`false` keeps the entry but ignores it.")
+    description: str = Field("", description="What the model is told that this server offers.")
+    prefix: Name | Literal[""] | None = Field(None, description="Put before its tools' and prompts' names.")
+    include: Strings = Field(("*",), description="Globs of the tools to keep.")
+    exclude: Strings = Field((), description="Globs of the tools to leave out.")
+    expose: Strings = Field((), description="Globs of the tools to list directly.")
+    confirm: Strings = Field((), description="Globs of the tools that ask the user first.")
+    read_only_tools: Strings | None = Field(None, description="Globs of the tools that change nothing.")
+    tools: dict[str, ToolOverride] = Field({}, description="New names and descriptions, by original name.")
+    check_arguments: bool = Field(True, description="Check a batch's arguments against the input schema.")
+
+    protocol: Literal["auto", "legacy", "modern"] = Field("auto", description="The era to speak.")
+    roots: Literal["client"] | Strings = Field((), description="Folders to offer as roots, or `client`.")
+    timeout: Duration = Field(300, description="How long a call may stay silent.")
+    connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
+    refresh: Duration = Field(300, description="How often to list again without being told of a change.")
+    max_message_bytes: int = Field(64 * 2**20, ge=1024, description="The largest message to accept.")
+    limits: Limits = Field(Limits(), description="Limits on all callers together.")
+
+    isolation: Literal["caller", "shared"] = Field("caller", description="Who shares a process or session.")
+    lazy: bool = Field(False, description="Stop it when idle; its tools stay searchable.")
+    idle_timeout: Duration = Field(1800, description="When an unused process or session stops.")
+    max_instances: int = Field(64, ge=1, description="The cap on callers and route values served at once.")
+    stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
+
+    @field_validator("oauth", mode="before", json_schema_input_type=OAuthSettings | bool | None)
+    @classmethod
+    def _oauth_switch(cls, value: Any) -> Any:
+        switch = str(value).lower()
+        return {} if switch in ("true", "yes", "on") else None if switch in ("false", "no", "off") else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nothing_else_when_disabled(cls, data: Any) -> Any:
+        return {**data, "command": "disabled"} if data == {"enabled": False} else data
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either `command` (a stdio server) or `url` (an HTTP server)")
+        if misplaced := sorted(self.model_fields_set & (_STDIO_ONLY if self.url else _HTTP_ONLY)):
+            raise ValueError(f"`{misplaced[0]}` does not go with `{'url' if self.url else 'command'}`")
+        return self
+
+    @model_validator(mode="after")
+    def _blanks_stay_data(self) -> Self:
+        for flag, script in zip(self.args, self.args[1:], strict=False):
+            in_shell = Path(self.command or "").name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag)
+            if in_shell and blanks(script):
+                raise ValueError("a shell would run a route or caller value as code; pass it in `env`")
+        return self
+
+    @cached_property
+    def blanks(self) -> tuple[str, ...]:
+        """The route and caller values that these settings need."""
+        texts = [self.url or "", str(self.cwd), *self.args, *self.env.values(), *self.headers.values()]
+        return tuple(sorted({name for text in [*texts, *self.roots] for name in blanks(text)}))
+
+    @cached_property
+    def route_params(self) -> frozenset[str]:
+        return frozenset(name.removeprefix("route.") for name in self.blanks if name.startswith("route."))
+
+    @cached_property
+    def depends_on_caller(self) -> bool:
+        return any(name.startswith("caller.") for name in self.blanks)

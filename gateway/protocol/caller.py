@@ -1,0 +1,78 @@
+"""The one form of a request's sender, between the edge that received it and the edge that serves it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gateway.protocol.codec import Json
+from gateway.protocol.messages import LOG, LOG_LEVELS, PROGRESS, RequestId
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    id: str  # Unique across keys and tokens; state is kept under it.
+    name: str
+    claims: Mapping[str, Any] = field(default_factory=dict)
+    allow: tuple[str, ...] = ("*",)
+    deny: tuple[str, ...] = ()
+    admin: bool = False
+    metrics_only: bool = False
+    calls_per_minute: int | None = None
+    concurrent_calls: int | None = None
+    expires_at: float | None = None  # Unix time.
+
+
+# Without auth, everyone is this one caller.
+ANYONE = Identity(id="", name="anonymous", admin=True)
+
+
+@dataclass(slots=True)
+class Scope:
+    """Who connected, and to what. It is known before any message is read."""
+
+    identity: Identity
+    endpoint: str
+    route: Mapping[str, str]
+    headers: Mapping[str, str] | None = None  # None on a transport that has none.
+    max_output_bytes: int | None = None
+
+    @property
+    def owner(self) -> tuple[str, ...]:
+        """What a handle or a saved result is bound to."""
+        return (self.identity.id, self.endpoint, *self.route.values())
+
+
+class Caller(ABC):
+    """A request's sender, and the way back to it."""
+
+    scope: Scope
+    version: str
+    modern: bool
+    capabilities: Json
+    request_id: RequestId | None = None
+    session: str | None = None
+    log_level: str | None = None
+    progress_token: RequestId | None = None
+    # Set when nobody is waiting for the answer, or the caller lost access: start no further call.
+    stopped: bool = False
+
+    @abstractmethod
+    def notify(self, method: str, params: Json) -> None:
+        """Send a notification. Never waits, so one slow client cannot hold up a shared link."""
+
+    @abstractmethod
+    def ask(self, method: str, params: Json) -> Awaitable[Json]:
+        """Put a question to the client, in whichever way its era needs."""
+
+    def report_progress(self, params: Json) -> None:
+        if self.progress_token is not None:
+            self.notify(PROGRESS, {**params, "progressToken": self.progress_token})
+
+    def relay(self, method: str, params: Json) -> None:
+        """Pass on an upstream's notification, leaving out logs that the client did not ask for."""
+        if method == LOG:
+            wanted = LOG_LEVELS[LOG_LEVELS.index(self.log_level) :] if self.log_level else ()
+            if params.get("level") not in wanted:
+                return
+        self.notify(method, params)

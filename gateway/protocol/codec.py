@@ -1,0 +1,96 @@
+"""The one JSON codec. Numbers stay exact, and a result's values stay ``Raw`` until they are needed."""
+
+import re
+from decimal import Decimal
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
+_ESCAPE = re.compile(r"\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)|\\.", re.IGNORECASE)
+
+
+class MalformedJson(ValueError):
+    """The text is not JSON that can be read; the message says why."""
+
+
+class WrongShape(MalformedJson):
+    """It is JSON, but not of the type that was asked for."""
+
+
+def _exact_number(text: str) -> float | Decimal:
+    """A float if it writes back as the same number, and otherwise a Decimal."""
+    number = float(text)
+    if repr(number) == text:
+        return number
+    try:
+        return number if Decimal(repr(number)) == Decimal(text) else Decimal(text)
+    except ArithmeticError:
+        raise ValueError("a number is out of range") from None
+
+
+def decoder(kind: type[T]) -> msgspec.json.Decoder[T]:
+    return msgspec.json.Decoder(kind, float_hook=_exact_number)
+
+
+encode = msgspec.json.Encoder(decimal_format="number").encode
+_ANY: msgspec.json.Decoder[Any] = msgspec.json.Decoder(float_hook=_exact_number)
+
+
+def decode(data: bytes | str | Raw, using: msgspec.json.Decoder[T] = _ANY) -> T:
+    try:
+        return using.decode(data)
+    except msgspec.ValidationError as error:
+        raise WrongShape(str(error)) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise MalformedJson(str(error)) from None
+    except RecursionError:
+        raise MalformedJson("JSON is nested too deeply") from None
+
+
+def parse(data: bytes | str | Raw) -> Any:
+    return decode(data, _ANY)
+
+
+def value_of(value: Any) -> Any:
+    """One of a result's values, decoded if it is still ``Raw``."""
+    return parse(value) if type(value) is Raw else value
+
+
+def decode_leniently(data: bytes, using: msgspec.json.Decoder[T], *, nan_as_null: bool) -> T:
+    """Decode what real programs send and JSON forbids: broken UTF-8, lone surrogates and NaN."""
+    if not data.isascii():  # ``Raw`` values are not checked for UTF-8.
+        data = data.decode(errors="replace").encode()
+    try:
+        return decode(data, using)
+    except WrongShape:
+        raise
+    except MalformedJson:
+        return decode(_repair(data.decode(), nan_as_null), using)
+
+
+def _repair(text: str, nan_as_null: bool) -> bytes:
+    def mend(token: re.Match[str]) -> str:
+        if token[0].startswith('"'):
+            return _ESCAPE.sub(lambda escape: "\ufffd" if escape[1] else escape[0], token[0])
+        return "null" if nan_as_null else token[0]
+
+    return _STRING_OR_CONSTANT.sub(mend, text).encode()
+
+
+def compact(value: Any) -> bytes:
+    """JSON with no spaces and nothing escaped needlessly."""
+    if type(value) is not Raw:
+        return encode(value)
+    text = msgspec.json.format(value, indent=-1)
+    return encode(parse(text)) if b"\\" in text and (b"\\u" in text or b"\\/" in text) else text
+
+
+def one_line(message: Json | list[Json]) -> bytes:
+    """A message for a line-based transport. A ``Raw`` value may still hold its sender's line breaks."""
+    data = encode(message)
+    return data.translate(None, b"\r\n") if b"\n" in data or b"\r" in data else data

@@ -1,0 +1,82 @@
+"""Every error that crosses a floor. Each blames the caller, an upstream or the gateway."""
+
+from typing import Any
+
+from gateway.protocol.codec import Json
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+RESOURCE_NOT_FOUND = -32002
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+URL_ELICITATION_REQUIRED = -32042
+# The gateway's own codes lie outside the range that JSON-RPC reserves.
+REFUSED = -31000
+UPSTREAM_FAILED = -31001
+LIMIT_REACHED = -31002
+
+
+class RpcError(Exception):
+    """A JSON-RPC error, ours or a peer's."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code, self.message, self.data = code, message, data
+
+    @staticmethod
+    def of(body: Json) -> "RpcError":
+        code = body.get("code")
+        message = str(body.get("message", "no message"))
+        return RpcError(code if type(code) is int else INTERNAL_ERROR, message, body.get("data"))
+
+    def body(self) -> Json:
+        body: Json = {"code": self.code, "message": self.message}
+        return body if self.data is None else {**body, "data": self.data}
+
+
+class InvalidParams(RpcError):
+    def __init__(self, message: str, data: Any = None) -> None:
+        super().__init__(INVALID_PARAMS, message, data)
+
+
+class CannotAsk(RpcError):
+    """The client did not declare the capability that a question needs."""
+
+    def __init__(self, required: Json) -> None:
+        message = f"The server needs to ask the client, which does not support {', '.join(required)}."
+        super().__init__(MISSING_CAPABILITY, message, {"requiredCapabilities": required})
+
+
+class Refused(RpcError):
+    """The gateway would not make a call. Nothing ran."""
+
+    def __init__(self, message: str, code: int = REFUSED, data: Any = None) -> None:
+        super().__init__(code, message, data)
+
+
+class LimitReached(Refused):
+    def __init__(self, what: str, retry_after: int) -> None:
+        super().__init__(f"{what} Retry in {retry_after} s.", LIMIT_REACHED, {"retryAfter": retry_after})
+
+
+class UpstreamError(RpcError):
+    """An upstream gave no usable answer. The message is a reason, written to follow a colon."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(UPSTREAM_FAILED, reason)
+
+
+class Unavailable(UpstreamError):
+    """The request was never delivered, or was turned away before it could run."""
+
+
+class Rejected(Unavailable):
+    """The upstream does not know this session or this era, so a new link may succeed."""
+
+
+class OutcomeUnknown(UpstreamError):
+    """The request may have run, so it must not be sent again."""

@@ -1,0 +1,108 @@
+"""Cutting a byte stream into lines and server-sent events, however it was chunked."""
+
+from dataclasses import dataclass
+
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_ENDS_KEPT = 200
+
+
+class Oversized(bytes):
+    """Stands for a line that passed the limit. Only its two ends are kept."""
+
+
+class Lines:
+    """Lines that end in LF."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+        self._skipping = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
+        if lines and self._partial:
+            self._partial += lines[0]
+            lines[0] = Oversized(self._partial) if self._skipping else bytes(self._partial)
+            self._partial, self._skipping = bytearray(), False
+        if rest:
+            self._partial += rest
+            if self._skipping or len(self._partial) > self._limit:
+                del self._partial[_ENDS_KEPT:-_ENDS_KEPT]
+                self._skipping = True
+        if lines and (len(chunk) > self._limit or len(lines[0]) > self._limit):
+            return [Oversized(line) if len(line) > self._limit else line for line in lines]
+        return lines
+
+    @property
+    def skipping(self) -> bool:
+        return self._skipping
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    name: str
+    data: bytes
+
+
+class EventTooLarge(ValueError):
+    pass
+
+
+class Events:
+    """A parser of ``text/event-stream``, which also remembers where and when to resume."""
+
+    def __init__(self, limit: int) -> None:
+        self.last_id: str | None = None
+        self.retry_seconds: float | None = None
+        self._limit = limit
+        self.reconnect()
+
+    def reconnect(self) -> None:
+        """Forget the event that a lost connection left unfinished."""
+        self._lines = Lines(self._limit + len(b"data: "))
+        self._name, self._id = "", self.last_id
+        self._data = bytearray()
+        self._after_cr = False
+        self._first_line = True
+
+    def feed(self, chunk: bytes) -> list[Event]:
+        if not chunk:
+            return []
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        events = [event for line in self._lines.feed(chunk) if (event := self._read(line))]
+        if self._lines.skipping:
+            raise EventTooLarge
+        return events
+
+    def _read(self, line: bytes) -> Event | None:
+        if type(line) is Oversized:
+            raise EventTooLarge
+        if self._first_line:
+            line, self._first_line = line.removeprefix(b"\xef\xbb\xbf"), False
+        if not line:
+            event = Event(self._name or "message", bytes(self._data[:-1]))
+            self._name, self._data, self.last_id = "", bytearray(), self._id
+            return event if event.data else None
+        field, _, value = line.partition(b":")
+        value = value.removeprefix(b" ")
+        if field == b"data":
+            self._data += value + b"\n"
+            if len(self._data) > self._limit + 1:
+                raise EventTooLarge
+        elif field == b"event":
+            self._name = value.decode(errors="replace")
+        elif field == b"id" and b"\0" not in value:
+            self._id = value.decode(errors="replace") or None
+        elif field == b"retry" and value.isdigit():
+            self.retry_seconds = int(value[:10]) / 1000
+        return None
+
+
+def sse_event(line: bytes) -> bytes:
+    return b"event: message\ndata: " + line + b"\n\n"

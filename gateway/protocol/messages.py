@@ -1,0 +1,98 @@
+"""JSON-RPC messages, and the MCP keys that travel in them."""
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from gateway import __version__
+from gateway.protocol.codec import Json, decoder, value_of
+
+RequestId = int | str
+
+RESERVED = "io.modelcontextprotocol/"
+VERSION_KEY = RESERVED + "protocolVersion"
+CAPABILITIES_KEY = RESERVED + "clientCapabilities"
+CLIENT_INFO_KEY = RESERVED + "clientInfo"
+SERVER_INFO_KEY = RESERVED + "serverInfo"
+LOG_LEVEL_KEY = RESERVED + "logLevel"
+SUBSCRIPTION_KEY = RESERVED + "subscriptionId"
+APPS_EXTENSION = {RESERVED + "ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}
+NOTICE_KEY = "dev.toolway/notice"
+
+PROGRESS = "notifications/progress"
+LOG = "notifications/message"
+CANCELLED = "notifications/cancelled"
+RESOURCE_UPDATED = "notifications/resources/updated"
+LIST_CHANGED = {kind: f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")}
+
+IDENTIFICATION = {"name": "toolway", "version": __version__}
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+_ID_FIRST = re.compile(
+    rb'\s*\{(?:\s*"jsonrpc"\s*:\s*"2\.0"\s*,)?\s*"id"\s*:\s*(\d{1,18})\s*,\s*"(?!method|params)'
+)
+_ID_LAST = re.compile(rb'"id"\s*:\s*(\d{1,18})\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*$')
+
+
+class Message(msgspec.Struct, gc=False, omit_defaults=True):
+    jsonrpc: str = ""
+    id: RequestId | None = None
+    method: str | None = None
+    params: Json | None = None
+    result: dict[str, Raw] | None = None
+    error: Json | None = None
+
+    @property
+    def is_response(self) -> bool:
+        return self.method is None and (self.result is not None or self.error is not None)
+
+
+MESSAGE = decoder(Message)
+
+
+def request(request_id: RequestId, method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+
+
+def notification(method: str, params: Json) -> Json:
+    message: Json = {"jsonrpc": "2.0", "method": method}
+    return {**message, "params": params} if params else message
+
+
+def response(request_id: RequestId | None, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+
+
+def error_response(request_id: RequestId | None, error: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "error": error}
+
+
+def salvage_id(data: bytes) -> int | None:
+    """The id of a response that cannot be parsed, from where serialisers put it: first or last."""
+    match = _ID_FIRST.match(data[:200]) or _ID_LAST.search(data[-200:])
+    return int(match[1]) if match else None
+
+
+def object_in(container: Json, key: str) -> Json:
+    """The object under ``key``, or an empty one if a peer put something else there."""
+    value = value_of(container.get(key))
+    return value if type(value) is dict else {}
+
+
+def list_in(container: Json, key: str) -> list[Any]:
+    value = value_of(container.get(key))
+    return value if type(value) is list else []
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def tool_error(text: str) -> Json:
+    return {"content": [text_block(text)], "isError": True}
+
+
+def is_error(result: Json) -> bool:
+    return "isError" in result and value_of(result["isError"]) is True

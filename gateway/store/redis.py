@@ -1,0 +1,165 @@
+"""The store that replicas share, on Redis or Valkey. Every key carries the format's version."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import structlog
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import ConnectionError as Disconnected
+from redis.exceptions import LockError, RedisError, ResponseError
+
+from gateway.store.base import Quota, Store, StoreError
+
+log = structlog.get_logger()
+
+PREFIX = "toolway:1:"
+TIMEOUT = 2.0
+# After a failure, fail at once for this long, so that calls do not each wait for a dead server.
+COOLDOWN = 2.0
+LOCK_LEASE = 150.0
+PING_INTERVAL = 10.0
+
+_COUNT = """
+local events = redis.call('INCR', KEYS[1])
+if events == 1 then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
+return {events, redis.call('PTTL', KEYS[1])}
+"""
+# KEYS: the blob, everyone's queue, the owner's queue, the sizes. A queue is scored by expiry, and its
+# members are "size owner-queue blob". The sizes hash holds each queue's total.
+_SAVE = """
+local function drop(member)
+    local size, queue, blob = string.match(member, '^(%d+) (%S+) (%S+)$')
+    redis.call('UNLINK', blob)
+    for _, each in ipairs({KEYS[2], queue}) do
+        redis.call('ZREM', each, member)
+        if redis.call('HINCRBY', KEYS[4], each, -size) <= 0 then redis.call('HDEL', KEYS[4], each) end
+    end
+end
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + clock[2] / 1000
+local size, ttl = #ARGV[1], tonumber(ARGV[2])
+for _, member in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], 0, now)) do drop(member) end
+for _, room in ipairs({{KEYS[3], ARGV[3]}, {KEYS[2], ARGV[4]}}) do
+    while (redis.call('HGET', KEYS[4], room[1]) or 0) + size > tonumber(room[2]) do
+        local oldest = redis.call('ZRANGE', room[1], 0, 0)[1]
+        if oldest then drop(oldest) else redis.call('HDEL', KEYS[4], room[1]) end
+    end
+end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ttl)
+for _, queue in ipairs({KEYS[2], KEYS[3]}) do
+    if redis.call('ZADD', queue, now + ttl, size .. ' ' .. KEYS[3] .. ' ' .. KEYS[1]) == 1 then
+        redis.call('HINCRBY', KEYS[4], queue, size)
+    end
+end
+"""
+
+
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
+class RedisStore(Store):
+    shared = True
+
+    def __init__(self, url: str) -> None:
+        pool = BlockingConnectionPool.from_url(
+            url,
+            max_connections=64,
+            timeout=TIMEOUT,
+            socket_timeout=TIMEOUT,
+            socket_connect_timeout=TIMEOUT,
+            # One retry replaces a pooled connection that a restart of Redis closed.
+            retry=Retry(NoBackoff(), 1, (Disconnected,)),
+        )
+        self._redis = Redis.from_pool(pool)
+        self._count = self._redis.register_script(_COUNT)
+        self._save = self._redis.register_script(_SAVE)
+        self._down_until = 0.0
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        if time.monotonic() < self._down_until:
+            raise StoreError("Redis cannot be reached.")
+        try:
+            yield
+        except (ResponseError, LockError) as error:
+            raise StoreError(f"Redis refused: {error}") from None
+        except (RedisError, OSError) as error:
+            self._down_until = time.monotonic() + COOLDOWN
+            log.warning("redis.unreachable", reason=str(error))
+            raise StoreError("Redis cannot be reached.") from None
+
+    async def get(self, key: str) -> bytes | None:
+        with self._reaching():
+            value = await self._redis.get(PREFIX + key)
+        return value if isinstance(value, bytes) else None
+
+    async def put(self, key: str, value: bytes, ttl: float | None) -> None:
+        with self._reaching():
+            await self._redis.set(PREFIX + key, value, px=None if ttl is None else _milliseconds(ttl))
+
+    @asynccontextmanager
+    async def lock(self, key: str) -> AsyncIterator[None]:
+        lock = self._redis.lock(f"{PREFIX}lock:{key}", timeout=LOCK_LEASE, sleep=0.02, thread_local=False)
+        with self._reaching():
+            await lock.acquire()
+        try:
+            yield
+        finally:
+            with suppress(StoreError), self._reaching():  # The lease ends a lock that cannot be released.
+                await lock.release()
+
+    async def count(self, key: str, window: float) -> tuple[int, float]:
+        with self._reaching():
+            events, left = await self._count([PREFIX + key], [_milliseconds(window)])
+        return events, left / 1000
+
+    async def save_blob(self, owner: str, key: str, blob: bytes, quota: Quota) -> None:
+        quota.check(len(blob))
+        keys = [f"blob:{key}", "blobs", f"blobs:{owner.encode().hex()}", "blob-sizes"]
+        with self._reaching():
+            await self._save(
+                [PREFIX + each for each in keys],
+                [blob, _milliseconds(quota.ttl), quota.owner_bytes, quota.total_bytes],
+            )
+
+    async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
+        key = f"{PREFIX}blob:{key}"
+        both = self._redis.pipeline()
+        both.exists(key)
+        both.getrange(key, start, end - 1)
+        with self._reaching():
+            exists, data = await both.execute()
+        # GETRANGE includes its end, and reads -1 as "to the last byte".
+        return bytes(data[: max(end - start, 0)]) if exists else None
+
+    async def publish(self, channel: str, message: bytes) -> int:
+        with self._reaching():
+            return int(await self._redis.publish(PREFIX + channel, message))
+
+    async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
+        while True:
+            with suppress(StoreError), self._reaching():
+                await self._listen([PREFIX + channel for channel in channels], receive)
+            await asyncio.sleep(COOLDOWN / 4)
+
+    async def _listen(self, channels: list[str], receive: Callable[[bytes], None]) -> None:
+        async with self._redis.pubsub() as subscription:
+            await subscription.subscribe(*channels)
+            silent = False
+            while True:
+                message = await subscription.get_message(timeout=PING_INTERVAL)
+                if message is None and silent:
+                    raise Disconnected("no answer to a ping")
+                if silent := message is None:
+                    await subscription.ping()
+                elif message["type"] == "message":
+                    receive(message["data"])
+
+    async def close(self) -> None:
+        await self._redis.aclose()

@@ -1,0 +1,96 @@
+"""What the gateway has been doing: one audit event a call, the metrics, and the console's recent calls."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Literal, NamedTuple
+
+import structlog
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+Outcome = Literal["ok", "tool_error", "protocol_error", "refused", "unavailable", "unknown", "cancelled"]
+
+RECENT_CALLS = 200
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
+
+
+class CallRecord(NamedTuple):
+    at: float  # Unix time.
+    caller: str
+    endpoint: str
+    upstream: str
+    method: str
+    name: str
+    outcome: Outcome
+    ms: float
+
+
+class Activity:
+    def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]]) -> None:
+        self.started_at = time.time()
+        self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
+        self._upstreams_up = upstreams_up
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        # Labels come from the config or from a fixed set, never from a request.
+        self._seconds = Histogram(
+            "toolway_call_seconds",
+            "Calls and their time",
+            ["upstream", "outcome"],
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+        self._seconds_of = cache(self._seconds.labels)
+        self._up = Gauge(
+            "toolway_upstream_up", "1 unless the upstream is down", ["upstream"], registry=registry
+        )
+        self.searches = Counter("toolway_searches", "Searches", registry=registry)
+        self.overflows = Counter("toolway_overflows", "Answers over the byte limit", registry=registry)
+        self.mirror_bytes = Counter("toolway_mirror_saved_bytes", "Mirrored text dropped", registry=registry)
+        self.open_requests = Gauge(
+            "toolway_open_requests", "Requests and streams in flight", registry=registry
+        )
+        self.rebind_log()
+
+    def rebind_log(self) -> None:
+        """Follow a change of the log settings. Binding once saves a look-up on every call."""
+        self._log = structlog.get_logger().bind()
+
+    def record(
+        self,
+        caller: str,
+        endpoint: str,
+        upstream: str,
+        method: str,
+        name: str,
+        outcome: Outcome,
+        seconds: float,
+    ) -> None:
+        ms = round(seconds * 1000, 2)
+        self.recent.append(CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms))
+        self._seconds_of(upstream, outcome).observe(seconds)
+        self._log.info(
+            "call",
+            caller=caller,
+            endpoint=endpoint,
+            upstream=upstream,
+            method=method,
+            name=name,
+            outcome=outcome,
+            ms=ms,
+        )
+
+    def totals(self) -> dict[str, float]:
+        """Every metric, summed over its labels."""
+        totals: dict[str, float] = {}
+        for metric in self._registry.collect():
+            for sample in metric.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
+
+    def exposition(self) -> bytes:
+        self._up.clear()
+        for name, up in self._upstreams_up().items():
+            self._up.labels(name).set(up)
+        return generate_latest(self._registry)
