@@ -6,7 +6,7 @@ from functools import partial
 
 from tests.bench.clients import over_http, over_stdio
 from tests.bench.contenders import STDIO_MOCK, TOOLWAYS, mock
-from tests.bench.load import WORK
+from tests.bench.load import CONCURRENCY, WORK, drive
 from tests.bench.processes import settle
 from tests.bench.rounds import Case
 
@@ -54,12 +54,11 @@ async def cases_of(instance, upstream, steps):
     contender, pid = instance.contender, instance.process.pid
     clients = {era: await instance.connect(echo(contender.prefix), era) for era in contender.eras}
     await settle(pid)
+    await drive(partial(echo(contender.prefix), clients["legacy"]), CONCURRENCY, contender.warm_up)
     cases = []
     for label, name, era, options in steps:
         call = partial(WORK[name], clients[era], "hidden__" if WORK[name].batch else contender.prefix)
-        cases.append(
-            Case(f"{upstream}, {label}", contender.name, call, pid, warm_up=contender.warm_up, **options)
-        )
+        cases.append(Case(f"{upstream}, {label}", contender.name, call, pid, **options))
     return cases
 
 
@@ -80,7 +79,7 @@ async def measure_calls(run, upstream):
 async def measure_start(run, upstream):
     label = f"{upstream}, start to the first good call: ms"
     async with mock_target(upstream) as target:
-        for _ in range(run.rounds):
+        for _ in range(run.long_rounds):
             began = time.perf_counter()
             async with direct(target) as client:
                 await echo()(client)

@@ -114,7 +114,7 @@ async def measure_large(run):
             search = partial(searches(LARGE), await stack.enter_async_context(fastmcp_with(LARGE)), "")
             cases.append(Case("10,000 tools, search", FASTMCP_PROXY.name, search, **LATENCY))
         await run.interleave(cases)
-        for number in range(min(run.rounds, 3) if "scale" in run.rows else 0):
+        for number in range(run.long_rounds if "scale" in run.rows else 0):
             for who, parts in large.items():
                 stall = await longest_stall(*parts, f"added_in_round_{number}")
                 run.record("10,000 tools, refresh: longest stall ms", who, stall * 1e3)

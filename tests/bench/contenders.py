@@ -94,7 +94,7 @@ class Contender:
     upstreams: tuple = ("HTTP", "stdio")
     old_sse: bool = False
     key: str | None = None
-    warm_up: float = 0.2  # Seconds for each kind of work. Node compiles as it runs, so it needs more.
+    warm_up: float = 0.5  # Seconds. Node compiles as it runs, and gets faster for some 15,000 calls.
 
     @asynccontextmanager
     async def start(self, target):
@@ -149,7 +149,7 @@ TOOLWAY = Contender("Toolway", toolway, prefix="up__")
 TOOLWAYS = [TOOLWAY, replace(TOOLWAY, name="Toolway, key", key=secrets.token_hex(24))]
 FLOOR = Contender("bare proxy", floor)
 FASTMCP_PROXY = Contender("FastMCP", fastmcp("proxy"), FASTMCP)
-LEGACY_ONLY, STDIO_ONLY, NODE = {"eras": ("legacy",)}, {"upstreams": ("stdio",)}, {"warm_up": 2}
+LEGACY_ONLY, STDIO_ONLY, NODE = {"eras": ("legacy",)}, {"upstreams": ("stdio",)}, {"warm_up": 8}
 PEERS = [
     Contender("mcp-hub", mcp_hub, MCP_HUB, "up__", old_sse=True, **LEGACY_ONLY, **NODE),
     Contender("supergateway", supergateway, SUPERGATEWAY, **LEGACY_ONLY, **STDIO_ONLY, **NODE),
