@@ -44,8 +44,11 @@ def _web_url(url: str) -> str:
         raise ValueError("expected a URL that starts with http:// or https://")
     if "\0" in parts.netloc:
         raise ValueError("a route or caller value may fill the path or the query, never the host")
-    if parts.port == 0:
-        raise ValueError("0 is not a port")
+    # Reading `parts.port` would raise an error that quotes it, and it may be a piece of a password.
+    if (port := re.search(r":([^:@\]]+)$", parts.netloc)) and not (
+        port[1].isdecimal() and 0 < int(port[1]) < 65536
+    ):
+        raise ValueError("expected a port from 1 to 65535; percent-encode any / ? # in a password")
     return url
 
 
