@@ -4,6 +4,7 @@ Every scalar stays the string that was typed, and the models convert it. YAML's 
 turn ``3.10`` into 3.1, ``0755`` into 493 and ``no`` into false.
 """
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ MAX_VALUES = 200_000
 _FREE_TEXT = {"args", "env", "headers"}
 # Leaving these out means "everything", which is never what an emptied list was meant to say.
 _NEVER_BLANK = {"allow", "include", "auth", "upstreams"}
+_NAMED_ENTRIES = {("upstreams",), ("endpoints",), ("auth", "keys")}
+_FALSE = {"false", "no", "off", "0", "f", "n"}
+# For these the fault is where the construct began, not where the parser gave up.
+_UNFINISHED = ("end of stream", "while parsing a flow", "simple key")
 _SYNTAX_HINTS = {
     "'\\t'": "indent with spaces, not tabs",
     "'{'": "put quotes around a value that holds { or ${",
@@ -28,6 +33,10 @@ _SYNTAX_HINTS = {
     "cannot start any token": "put quotes around the value",
     "mapping values are not allowed": 'check the indentation, and put quotes around a value that holds ": "',
     "<block end>": "check the indentation",
+    "simple key": "a key needs a colon and a space after it",
+    "quoted scalar": "close the quote or the bracket",
+    "while parsing a flow": "close the quote or the bracket, and put commas between items",
+    "another document": "remove the ---",
 }
 
 
@@ -39,24 +48,36 @@ class Document:
     def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
         self.path = path
         self.variables: dict[str, str] = {}
-        self.problems: list[str] = []
+        self._problems: list[tuple[int, str]] = []
         self._environ = environ
         self._lines: dict[Location, int] = {(): 1}
         self._values = 0
         try:
             root = self._compose()
-            self.data = {} if root is None else self._convert(root, ())
+            data = None if root is None else self._convert(root, ())
         except RecursionError:
             raise ConfigError(f"{path}: nested too deeply, or an anchor refers to itself") from None
+        if not isinstance(data, dict | None):
+            raise ConfigError(f"{path}:1: expected `key: value` pairs, starting with `upstreams:`")
+        self.data: dict[str, Any] = data or {}
+        if self.data.keys() & {"mcpServers", "servers"} and "upstreams" not in self.data:
+            raise ConfigError(
+                f"{path}:1: this is a client's server list; `toolway import {path} -c NEW.yaml` converts it"
+            )
 
     def report(self, location: Location, message: str) -> None:
         known = next(location[:n] for n in range(len(location), -1, -1) if location[:n] in self._lines)
-        key = ".".join(map(str, location))
-        self.problems.append(f"{self.path}:{self._lines[known]}: {key + ': ' if key else ''}{message}")
+        # After a missing space or an `=`, what YAML took for a key goes on with the value.
+        key = ".".join(re.sub(r"(?s)([:=]).+", r"\1...", str(step)) for step in location)
+        self._problems.append((self._lines[known], f"{key}: {message}" if key else message))
+
+    def error(self) -> ConfigError:
+        in_order = sorted(dict.fromkeys(self._problems), key=lambda problem: problem[0])
+        return ConfigError("\n".join(f"{self.path}:{line}: {message}" for line, message in in_order))
 
     def raise_problems(self) -> None:
-        if self.problems:
-            raise ConfigError("\n".join(self.problems))
+        if self._problems:
+            raise self.error()
 
     def _compose(self) -> yaml.Node | None:
         try:
@@ -69,9 +90,10 @@ class Document:
             raise ConfigError(f"{self.path}: {error.strerror}") from None
         except yaml.MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a secret.
-            unclosed = "<stream end>" in str(error.problem) or "end of stream" in str(error.problem)
-            mark = (unclosed and error.context_mark) or error.problem_mark
-            what = ", ".join(filter(None, [error.context, error.problem]))
+            what = re.sub(
+                r"(alias|anchor|handle) '.*?'", r"\1", ", ".join(filter(None, [error.context, error.problem]))
+            )
+            mark = (any(sign in what for sign in _UNFINISHED) and error.context_mark) or error.problem_mark
             hint = next((f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in what), "")
             raise ConfigError(f"{self.path}:{mark.line + 1 if mark else 1}: {what}{hint}") from None
         except yaml.reader.ReaderError as error:
@@ -79,10 +101,13 @@ class Document:
             raise ConfigError(f"{self.path}: {where}; save the file as UTF-8 text") from None
         return root
 
-    def _convert(self, node: yaml.Node, location: Location) -> Any:
-        self._values += 1
+    def _count(self, values: int) -> None:
+        self._values += values
         if self._values > MAX_VALUES:
             raise ConfigError(f"{self.path}: more than {MAX_VALUES} values once its anchors are expanded")
+
+    def _convert(self, node: yaml.Node, location: Location) -> Any:
+        self._count(1)
         self._lines.setdefault(location, node.start_mark.line + 1)
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*location, index)) for index, item in enumerate(node.value)]
@@ -95,14 +120,14 @@ class Document:
         try:
             return expand(node.value, self._environ, self.variables)
         except ValueError as error:
-            self.report(location, str(error))
+            for message in error.args:
+                self.report(location, message)
             return ""
 
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         data: dict[str, Any] = {}
         pairs = self._pairs(node, location)
-        disabled = pairs.get("enabled")
-        if len(location) == 2 and disabled and str(disabled[1].value).lower() in ("false", "no", "off"):
+        if len(location) == 2 and location[0] == "upstreams" and self._disabled(pairs, location):
             return {"enabled": False}  # Its variables need not be set.
         for name, (key, value) in pairs.items():
             if not location and name.startswith("x-"):
@@ -113,23 +138,31 @@ class Document:
                 data[name] = converted
             elif here == ("upstreams",):
                 data[name] = {}
-            elif name in _NEVER_BLANK or location in (("upstreams",), ("endpoints",)):
+            elif name in _NEVER_BLANK or location in _NAMED_ENTRIES:
                 self.report(here, "has no value; give it one, or remove the key")
         return data
+
+    def _disabled(self, pairs: dict[str, tuple[yaml.Node, yaml.Node]], location: Location) -> bool:
+        switch = self._convert(pairs["enabled"][1], (*location, "enabled")) if "enabled" in pairs else None
+        return str(switch).lower() in _FALSE
 
     def _pairs(self, node: yaml.Node, location: Location) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """A mapping's own keys, over those that ``<<`` merges in."""
         own: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        self._values += len(node.value)
-        if not isinstance(node, yaml.MappingNode) or self._values > MAX_VALUES:
-            raise ConfigError(f"{self.path}:{node.start_mark.line + 1}: << needs a mapping of modest size")
+        if not isinstance(node, yaml.MappingNode):
+            raise ConfigError(f"{self.path}:{node.start_mark.line + 1}: << needs a mapping, such as *anchor")
+        self._count(1 + len(node.value))
         for key, value in node.value:
             if key.tag.endswith(":merge"):
                 for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._pairs(parent, location) | merged
             elif not isinstance(key, yaml.ScalarNode):
                 self.report(location, "a key must be text; put quotes around a value that starts with {")
+            elif node.flow_style and value.start_mark.index == value.end_mark.index:
+                # `{exclude: a, b}` and `{exclude:a}` would otherwise lose a filter without a word.
+                fix = "put a space after a colon, brackets around a list, quotes around text with { or ,"
+                self.report(location, f"a key inside {{ }} has no value; {fix}")
             elif key.value in own:
                 self._lines[(*location, key.value)] = key.start_mark.line + 1
                 first = own[key.value][0].start_mark.line + 1

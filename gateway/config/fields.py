@@ -1,5 +1,6 @@
 """The kinds of value that several settings share."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,20 +36,21 @@ def _as_list(value: Any) -> Any:
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
+    return folder / os.path.expanduser(path)  # noqa: PTH111  Path's own raises for an unknown ~user.
 
 
 def _web_url(url: str) -> str:
-    parts = urlsplit(url)
+    try:
+        parts = urlsplit(url)
+        port = None if "\0" in parts.netloc else parts.port
+    except ValueError:  # Its message quotes the URL, which may hold a password.
+        raise ValueError("the host or port is malformed; percent-encode any / ? # [ in a password") from None
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("expected a URL that starts with http:// or https://")
     if "\0" in parts.netloc:
         raise ValueError("a route or caller value may fill the path or the query, never the host")
-    # Reading `parts.port` would raise an error that quotes it, and it may be a piece of a password.
-    if (port := re.search(r":([^:@\]]+)$", parts.netloc)) and not (
-        port[1].isdecimal() and 0 < int(port[1]) < 65536
-    ):
-        raise ValueError("expected a port from 1 to 65535; percent-encode any / ? # in a password")
+    if port == 0:
+        raise ValueError("0 is not a port")
     return url
 
 

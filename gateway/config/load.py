@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -18,11 +19,20 @@ ADMIN_KEY_NAME = "TOOLWAY_KEY"
 
 _EXPECTED = {
     "tuple_type": "expected a list, such as [a, b]",
+    "list_type": "expected a list, such as [a, b]",
     "dict_type": "expected `key: value` pairs",
     "model_type": "expected `key: value` pairs",
     "string_type": "expected text; put quotes around it",
+    "bool_parsing": "expected true or false",
+    "int_parsing": "expected a whole number",
+    "greater_than_equal": "expected at least {ge}",
+    "less_than_equal": "expected at most {le}",
     "missing": "is required",
 }
+# Keys that come along when an entry is pasted from a client's list.
+_CLIENT_KEYS = {"type": "the transport is detected, so remove it", "disabled": "write `enabled: false`"}
+# The steps that pydantic adds to a location, for a mapping's key and for the branches of a union.
+_OWN_STEP = re.compile(r"\[(key|on|off)\]|(literal|function-\w+|tuple)\[.*\]")
 
 
 def load_config(
@@ -30,10 +40,6 @@ def load_config(
 ) -> Config:
     document = Document(path, environ)
     data = document.data
-    if not isinstance(data, dict):
-        raise ConfigError(f"{path}:1: expected `key: value` pairs, starting with `upstreams:`")
-    if data.keys() & {"mcpServers", "servers"}:
-        raise ConfigError(f"{path}:1: this is a client's server list; `toolway import {path}` converts it")
     for problem in rules.misplaced_blanks(data):
         document.report(*problem)
     document.raise_problems()
@@ -43,8 +49,10 @@ def load_config(
         config = Config.model_validate(data, context={"folder": path.absolute().parent})
     except ValidationError as invalid:
         for error in invalid.errors():
-            document.report(*_explain(error))
-        raise ConfigError("\n".join(dict.fromkeys(document.problems))) from None
+            # Of `prefix` and `roots`, which also take one fixed word, the other branch says more.
+            if not str(error["loc"][-1]).startswith("literal["):
+                document.report(*explain(error))
+        raise document.error() from None
     for problem in rules.conflicts(config, data["upstreams"]):
         document.report(*problem)
     document.raise_problems()
@@ -67,12 +75,14 @@ def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], environ: 
         keys[ADMIN_KEY_NAME] = {"key": key, "admin": True}
 
 
-def _explain(error: ErrorDetails) -> tuple[Location, str]:
-    # Pydantic adds steps of its own for unions and mapping keys; each holds a bracket.
-    location = tuple(step for step in error["loc"] if "[" not in str(step))
+def explain(error: ErrorDetails) -> tuple[Location, str]:
+    location = tuple(step for step in error["loc"] if not _OWN_STEP.fullmatch(str(step)))
+    if error["type"] in _EXPECTED:
+        return location, _EXPECTED[error["type"]].format_map(error.get("ctx", {}))
     if error["type"] != "extra_forbidden":
-        message = error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
-        return location, _EXPECTED.get(error["type"], message)
+        return location, error["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+    if location[0] == "upstreams" and len(location) == 3 and location[2] in _CLIENT_KEYS:
+        return location, f"unknown key; {_CLIENT_KEYS[str(location[2])]}"
     valid = _keys_at(location[:-1])
     if nearest := difflib.get_close_matches(str(location[-1]).lower(), valid, 1, 0.5):
         return location, f"unknown key; did you mean `{nearest[0]}`?"

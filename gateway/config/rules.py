@@ -17,10 +17,13 @@ def misplaced_blanks(data: Any, location: Location = ()) -> Problems:
     if isinstance(data, dict | list):
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
             yield from misplaced_blanks(value, (*location, key))
-    elif isinstance(data, str) and (names := blanks(data)):
-        if not (len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE):
-            where = "url, headers, args, env, cwd or roots"
-            yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
+    elif isinstance(data, str) and (names := blanks(data)) and not _fillable(location):
+        where = "url, headers, args, env, cwd or roots"
+        yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
+
+
+def _fillable(location: Location) -> bool:
+    return len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE
 
 
 def conflicts(config: Config, written: Collection[str]) -> Problems:
@@ -42,7 +45,8 @@ def _upstream_conflicts(config: Config) -> Problems:
             yield (
                 here,
                 "with `redis`, each replica would start its own copy and split a caller's state; say "
-                "`stateless: true` if it keeps none, or run it behind a one-replica Toolway and give its `url`",
+                "`stateless: true` if it keeps none, or run it behind a one-replica Toolway "
+                "and give its `url`",
             )
         personal = upstream.oauth and upstream.oauth.grant == "authorization_code"
         if personal and config.access and upstream.identity != "shared":
@@ -98,7 +102,7 @@ def _stray_globs(location: Location, globs: Collection[str], upstreams: Collecti
     names = [name.lower() for name in upstreams]
     for glob in globs:
         upstream, slash, _ = glob.lower().partition("/")
-        if not glob.startswith("*") and not (slash and fnmatch.filter(names, upstream)):
+        if not (fnmatch.filter(names, upstream) if slash and upstream != "*" else glob.startswith("*")):
             yield (
                 location,
                 f'"{glob}" names no upstream; globs match upstream/name, for: {", ".join(upstreams)}',

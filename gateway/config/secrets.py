@@ -1,53 +1,129 @@
-"""Which of the settings' values are secrets."""
+"""Which parts of the settings' values are secrets: logs hide them, and ``import`` never copies them."""
 
 import re
-from collections.abc import Iterator, Mapping
-from urllib.parse import parse_qsl, unquote, urlsplit
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from gateway.config.models import Config
+from gateway.config.variables import blanks
 
 # Hiding anything shorter would blank out ordinary words and numbers.
 _SHORTEST = 6
-_SECRET_NAME = re.compile(r"key|token|secret|pass|credential|auth|cookie|signature|dsn|(?<![a-z])pat\b", re.I)
-_PLACE_NAME = re.compile(r"(^|_)(HOME|PWD|USER|PATH|DIR|ROOT|FILE|HOST|PORT|LEVEL|TZ|TIMEZONE)$", re.I)
+_SECRET_NAME = re.compile(
+    r"key(?!board|cloak|word)|token|secret|(?<!by)pass(?!ive|through)|.pwd|credential|auth(?!or(?!iz))"
+    r"|cookie|signature|dsn|(?<![a-z])(pat|sig)(?![a-z])",
+    re.I,
+)
+_NAME_ABOUT_A_SECRET = re.compile(
+    r"^--(no|use|enable|disable)-|max.?tokens|[_-](mode|type|method|file|path|dir|ur[il]|port)$", re.I
+)
+_PLACE_NAME = re.compile(
+    r"^PWD$|(^|_)(HOME|USER|PATH|DIR|FOLDER|ROOT|FILE|HOST|PORT|LEVEL|TZ|TIMEZONE)$", re.I
+)
+_PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|.*-version|x-mcp-(toolsets|readonly)", re.I)
+_PLAIN_VALUE = re.compile(r"true|false|[~.]?/[\w./ -]+\.[a-z]{2,5}", re.I)
+_PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)[/\\]|/[a-zA-Z]{1,12}/")
+
+_PAIR_FLAGS = {"--header": ":", "-H": ":", "--env": "=", "-e": "="}
+_SCHEME = r"(?:(?:bearer|basic|token) +)?"
+_WHOLE = re.compile(rf"\s*{_SCHEME}(.*\S)", re.I | re.S)
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]++)"
+_NAMED_VALUES = [
+    re.compile(pattern, re.I)
+    for pattern in (
+        rf"^(?P<name>--[\w.-]++)={_SCHEME}(?P<value>.+)",
+        rf"""{_NAME}(?:=|\\?["']\s*:\s*| )\\?(?P<quote>["']){_SCHEME}(?P<value>.*?)\\?(?P=quote)""",
+        rf"""{_NAME}=(?P<value>[^\s&;"'=][^\s&;"']*)""",
+        r"""(?<!\S)(?P<name>--[\w-]++) +(?P<value>[^\s"'-]\S*)""",
+        rf"""(?:^|(?<=["']))(?P<name>[\w-]++): +{_SCHEME}(?P<value>[^"']+)""",
+    )
+]
+_SECRET_BY_PLACE = {
+    "password": re.compile(r"://[^\s:/@\[]*+:(?!\d+[/?])([^\s/]+|[^\s@]+)@"),
+    "token": re.compile(r"""\bBearer +([^\s"'\\]+)"""),
+}
+_WORD = re.compile(r"(?<![\w.~+%@-])(?<!sha256:)[\w.~+%-]{16,}+=*", re.ASCII)
+_TOKEN = re.compile(
+    r"^(gh[opsur]_|github_pat_|glpat-|xox[a-z]-|[sr]k[-_]|AKIA|AIza|eyJ)"
+    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    r"|(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{16}"
+)
+
+
+class Found(NamedTuple):
+    """Where a secret stands in a value, and what it is called there."""
+
+    start: int
+    end: int
+    name: str
 
 
 def looks_secret(name: str) -> bool:
-    """Whether a header, variable or flag of this name usually holds a secret."""
-    return bool(_SECRET_NAME.search(name))
+    """Whether a variable, flag or parameter of this name usually holds a secret."""
+    return bool(_SECRET_NAME.search(name)) and not _NAME_ABOUT_A_SECRET.search(name)
+
+
+def in_value(name: str, text: str) -> Iterator[Found]:
+    """The secrets in the value of the variable or flag ``name``. They may overlap, or hold blanks."""
+    separator = _PAIR_FLAGS.get(name)
+    if separator and (at := text.find(separator) + 1):
+        find = in_header if separator == ":" else in_value
+        yield from (
+            Found(at + start, at + end, label) for start, end, label in find(text[: at - 1], text[at:])
+        )
+    elif looks_secret(name) and not _PLAIN_VALUE.fullmatch(text) and (whole := _WHOLE.match(text)):
+        yield Found(*whole.span(1), name)
+    for pattern in _NAMED_VALUES:
+        for match in pattern.finditer(text):
+            if match["value"] and looks_secret(match["name"]) and not _PLAIN_VALUE.fullmatch(match["value"]):
+                yield Found(*match.span("value"), match["name"])
+    for kind, pattern in _SECRET_BY_PLACE.items():
+        yield from (Found(*match.span(1), kind) for match in pattern.finditer(text))
+    if not _PATH.match(text):
+        words = (word for word in _WORD.finditer(text) if _TOKEN.search(word[0]))
+        yield from (Found(*word.span(), name if word[0] == text and name else "token") for word in words)
+
+
+def in_header(name: str, text: str) -> Iterator[Found]:
+    if not _PLAIN_HEADER.fullmatch(name) and (whole := _WHOLE.match(text)):
+        label = "token" if name.lower() == "authorization" else re.sub("^[xX]-", "", name)
+        yield Found(*whole.span(1), label)
+    yield from in_value("", text)
+
+
+def flagged(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each argument, after the flag whose value it may be."""
+    for before, argument in zip(("", *args), args, strict=False):
+        is_value = before.startswith("-") and "=" not in before and not argument.startswith("--")
+        yield before if is_value else "", argument
 
 
 def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
     from_environment = [value for name, value in variables.items() if not _PLACE_NAME.search(name)]
-    values = (value.strip() for value in [*from_environment, *_written_secrets(config)])
+    found = [*from_environment, *_written_secrets(config)]
+    values = {form.strip() for value in found for form in (value, unquote(value)) if not blanks(form)}
     public = (config.server.host, config.server.public_url, *config.upstreams)
     return frozenset(value for value in values if len(value) >= _SHORTEST and value not in public)
 
 
 def _written_secrets(config: Config) -> Iterator[str]:
-    yield from _in_url(config.redis)
+    urls = [config.redis, config.telemetry.traces]
     if config.access:
         yield from (settings.key for settings in config.access.keys.values())
     for upstream in config.upstreams.values():
-        for url in (upstream.url, upstream.proxy, *upstream.args, *upstream.env.values()):
-            yield from _in_url(url)
-        yield from (value.rpartition(" ")[2] for value in upstream.headers.values())
-        yield from (value for name, value in upstream.env.items() if looks_secret(name))
-        for before, argument in zip(("", *upstream.args), upstream.args, strict=False):
-            name, _, value = argument.partition("=")
-            if value and looks_secret(name):
-                yield value
-            elif before.startswith("-") and "=" not in before and looks_secret(before):
-                yield argument
+        urls += [upstream.url, upstream.proxy]
+        for name, text in [*flagged(upstream.args), *upstream.env.items()]:
+            yield from _parts(text, in_value(name, text))
+        for name, text in upstream.headers.items():
+            yield from _parts(text, in_header(name, text))
         if upstream.oauth and upstream.oauth.client_secret:
             yield upstream.oauth.client_secret
+    for url in filter(None, urls):
+        yield from _parts(url, in_value("", url))
+        query = url.partition("?")[2]
+        yield from (query, *(pair.partition("=")[2] for pair in query.split("&")))
 
 
-def _in_url(url: str | None) -> Iterator[str]:
-    try:
-        parts = urlsplit(url or "")
-    except ValueError:  # An argument that is not a URL.
-        return
-    if parts.netloc:
-        yield from (parts.password or "", unquote(parts.password or ""), parts.query)
-        yield from (value for _, value in parse_qsl(parts.query))
+def _parts(text: str, found: Iterator[Found]) -> Iterator[str]:
+    return (text[start:end] for start, end, _ in found)

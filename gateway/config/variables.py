@@ -14,7 +14,11 @@ _BLANK = re.compile("\0([^\0]+)\0")
 
 
 def expand(text: str, environ: Mapping[str, str], used: dict[str, str]) -> str:
-    """Fill in the environment, noting in ``used`` each variable that was read."""
+    """Fill in the environment, noting in ``used`` each variable that was read.
+
+    The ``args`` of its ValueError are one message for each problem.
+    """
+    missing: list[str] = []
 
     def replace(match: re.Match[str]) -> str:
         inside, closed = match.groups()
@@ -32,11 +36,15 @@ def expand(text: str, environ: Mapping[str, str], used: dict[str, str]) -> str:
         if default is not None:
             return default
         state = "is empty" if name in environ else "is not set"
-        raise ValueError(f"the variable {name} {state}; set it, or give a default: ${{{name}:-default}}")
+        missing.append(f"the variable {name} {state}; set it, or give a default: ${{{name}:-default}}")
+        return ""
 
     if "\0" in text:
         raise ValueError("a value cannot hold a NUL character")
-    return _REFERENCE.sub(replace, text)
+    expanded = _REFERENCE.sub(replace, text)
+    if missing:
+        raise ValueError(*missing)
+    return expanded
 
 
 def blanks(text: str) -> list[str]:
