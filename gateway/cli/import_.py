@@ -1,0 +1,53 @@
+"""``toolway import``."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli.options import DEFAULT_CONFIG, AsJson, ConfigPath, fail, printable
+from gateway.config import ConfigError
+from gateway.config.clients.importing import Outcome, Report, import_servers
+
+_APPROVALS = (
+    "The client's per-tool approvals and deny rules no longer apply: it now sees only search_tools and\n"
+    "execute_tools. Guard a tool with `exclude` or `confirm`, or `expose` it for the client to approve."
+)
+
+
+def command(
+    file: Annotated[Path, typer.Argument(help="The client's settings, such as ~/.claude.json.")],
+    config: ConfigPath = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Add the MCP servers of Claude, Cursor, VS Code, Codex or Gemini CLI as upstreams."""
+    try:
+        report = import_servers(file.expanduser(), config)
+    except ConfigError as error:
+        fail(str(error))
+    print(json.dumps(asdict(report), indent=2) if as_json else printable(_describe(report, config)))
+
+
+def _describe(report: Report, config: Path) -> str:
+    added = sum(outcome.upstream is not None for outcome in report.servers)
+    lines = [f"Added {added} of {len(report.servers)} servers to {config}."]
+    lines += map(_describe_one, report.servers)
+    if report.variables:
+        lines += [
+            "",
+            "Set these variables before you start the gateway, and keep the client's file until then:",
+        ]
+        for needed in report.variables:
+            lines += [f"  {needed.name}: {needed.source}", f"    {needed.setting}: {needed.value}"]
+    if added:
+        lines += ["", _APPROVALS, "", "Next: `toolway check`, then `toolway connect CLIENT`."]
+    return "\n".join(lines)
+
+
+def _describe_one(outcome: Outcome) -> str:
+    state = "skipped" if outcome.upstream is None else "added" if outcome.enabled else "disabled"
+    renamed = f" as {outcome.upstream}" if outcome.upstream not in (None, outcome.entry) else ""
+    notes = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
+    return f"  {state:9}{outcome.entry}{renamed}{notes}"

@@ -1,0 +1,229 @@
+"""Which of a client's entries become upstreams, and under which names."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from gateway.config import rules
+from gateway.config.clients.editing import replace_file, with_upstreams
+from gateway.config.clients.entries import Conversion
+from gateway.config.clients.lists import Entry, read_entries, table
+from gateway.config.clients.snippets import KEY_VARIABLE
+from gateway.config.clients.values import Variables
+from gateway.config.document import ConfigError, Document
+from gateway.config.load import ADMIN_KEY_NAME, explain
+from gateway.config.models import Config, ServerSettings, is_loopback
+from gateway.config.variables import expand
+
+_IDENTITY = ("command", "args", "cwd", "env", "url", "headers")
+_REQUIRED = re.compile(r"(?<!\$)\$\{(\w+)\}")
+
+
+@dataclass
+class Outcome:
+    entry: str
+    upstream: str | None = None  # None when it was skipped.
+    enabled: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Needed:
+    """A variable to set: where the config uses it, and where its value comes from."""
+
+    name: str
+    setting: str
+    value: str
+    source: str
+
+
+@dataclass
+class Report:
+    servers: list[Outcome]
+    variables: list[Needed]
+
+
+class _EveryVariable(dict[str, str]):
+    """An environment for checking settings whose variables the person has yet to set."""
+
+    def get(self, *_: Any) -> str:
+        return "1"
+
+
+def import_servers(source: Path, config: Path, *, environ: Mapping[str, str] = os.environ) -> Report:
+    """Add the servers of the client's file ``source`` to ``config``, which need not exist yet."""
+    entries = read_entries(source)
+    try:
+        saved = config.read_bytes() if config.exists() else b""
+        plan = _Plan(config, saved, entries, environ)
+        outcomes = [plan.add(entry) for entry in entries]
+        if plan.upstreams:
+            replace_file(config, with_upstreams(saved, plan.upstreams), plan.check)
+    except OSError as error:
+        raise ConfigError(f"{config}: {error.strerror}") from None
+    return Report(outcomes, plan.needed())
+
+
+class _Plan:
+    def __init__(self, path: Path, saved: bytes, entries: list[Entry], environ: Mapping[str, str]) -> None:
+        self.upstreams: dict[str, Any] = {}
+        self._path = path
+        self._environ = environ
+        self._before: dict[str, Any] = {}
+        self._server: dict[str, Any] = {}
+        self._seen: list[tuple[Entry, str]] = []
+        taken = {ADMIN_KEY_NAME, KEY_VARIABLE}
+        taken |= set(re.findall(r"\$\{?(?:env:)?(\w+)", f"{[entry.fields for entry in entries]}"))
+        if saved:
+            self._before = _read(path)
+            self._server = table(Document(path, environ).data, "server")
+            taken |= set(re.findall(r"\$\{(?:env:)?(\w+)", saved.replace(b"\0", b"").decode("latin-1")))
+        self._variables = Variables(taken)
+
+    def add(self, entry: Entry) -> Outcome:
+        try:
+            name = self._name_for(entry)
+            conversion = Conversion(entry, name, self._variables, self._path.absolute().parent)
+            conflicts = self._conflicts(name, conversion.settings)
+        except ValidationError as invalid:
+            location, message = explain(invalid.errors()[0])
+            key = ".".join(map(str, location[2:] if location[:1] == ("upstreams",) else location))
+            return Outcome(entry.name, notes=[f"{key}: {message}".removeprefix(": ")])
+        except ValueError as reason:
+            return Outcome(entry.name, notes=[str(reason)])
+        for conflict in conflicts:
+            conversion.disable(conflict)
+        endpoints = table(self._before, "endpoints").values()
+        if endpoints and all("upstreams" in table(endpoint) for endpoint in endpoints):
+            conversion.notes.append("to serve it, add it to an endpoint's `upstreams`")
+        self._seen.append((entry, name))
+        self.upstreams[name] = conversion.settings
+        return Outcome(entry.name, name, conversion.settings.get("enabled", True), conversion.notes)
+
+    def needed(self) -> list[Needed]:
+        needed: dict[str, Needed] = {}
+        enabled = {name: each for name, each in self.upstreams.items() if each.get("enabled", True)}
+        for setting, value in _texts(enabled):
+            for name in _REQUIRED.findall(value):
+                if name in self._variables.sources or not self._environ.get(name):
+                    source = self._variables.sources.get(name, "the client read it from its environment")
+                    needed.setdefault(name, Needed(name, setting, value, source))
+        return list(needed.values())
+
+    def check(self, draft: Path) -> None:
+        """The edited file must say what it said before, and the new upstreams besides."""
+        added = {
+            name: _filled(settings) if settings.get("enabled", True) else {"enabled": False}
+            for name, settings in self.upstreams.items()
+        }
+        try:
+            if _read(draft) == self._before | {"upstreams": table(self._before, "upstreams") | added}:
+                return
+        except ConfigError:
+            pass
+        raise ConfigError(
+            f"{self._path}: cannot add to it without changing what it says; write `upstreams:` as a plain "
+            "block, or import into a new file with -c"
+        )
+
+    def _name_for(self, entry: Entry) -> str:
+        """A free name; or a ValueError that says why the entry needs none."""
+        draft = Conversion(entry, "draft", Variables(set()), self._path.absolute().parent).settings
+        if self._is_the_gateway(draft):
+            raise ValueError("it points at the gateway itself")
+        for earlier, name in self._seen:
+            same_place = "url" in draft or earlier.workspace == entry.workspace
+            if same_place and replace(earlier, workspace=entry.workspace) == entry:
+                raise ValueError(f"the same as {name}")
+        written = {name.lower(): each for name, each in table(self._before, "upstreams").items()}
+        claimed = {"gateway", *(name.lower() for _, name in self._seen)}
+        names = (name for name in _names(entry) if name.lower() not in claimed)
+        while (name := next(names)).lower() in written:
+            if _same_server(written[name.lower()], draft):
+                self._seen.append((entry, name))
+                raise ValueError(f"already in the config as {name}")
+        return name
+
+    def _is_the_gateway(self, settings: dict[str, Any]) -> bool:
+        words = " ".join([settings.get("command", ""), *settings.get("args", ())])
+        if re.search(r"(\btoolway(\.exe|[@=]\S+)?|-m gateway) serve\b", words):
+            return True
+        port = str(self._server.get("port") or ServerSettings.model_fields["port"].default)
+        public = str(self._server.get("public_url") or "").rstrip("/")
+        bridged = settings.get("args", ()) if "mcp-remote" in words else ()
+        for text in [settings.get("url", ""), *bridged]:
+            try:
+                url = expand(text, self._environ, {})
+                host, its_port = urlsplit(url).hostname or "", urlsplit(url).port
+            except ValueError:
+                continue
+            here = is_loopback(host) or host in ("0.0.0.0", self._server.get("host"))
+            if (here and str(its_port) == port) or (public and f"{url}/".startswith(f"{public}/")):
+                return True
+        return False
+
+    def _conflicts(self, name: str, settings: dict[str, Any]) -> list[str]:
+        """Validates the upstream, and says what in the rest of the config rules it out."""
+        upstream = _filled(settings)
+        if settings.get("url", "").startswith("${"):
+            upstream["url"] = "https://unknown"
+        trial: dict[str, Any] = {"upstreams": {name: upstream}}
+        if self._before.get("redis"):
+            trial["redis"] = "redis://"
+        if table(self._before, "auth") or ADMIN_KEY_NAME in self._environ:
+            trial["auth"] = {"keys": {"anyone": "1"}}
+        return [message for _, message in rules.conflicts(Config.model_validate(trial), [name])]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    document = Document(path, _EveryVariable())
+    if not isinstance(document.data.get("upstreams") or {}, dict):
+        document.report(("upstreams",), "expected `name: settings` pairs")
+    document.raise_problems()
+    return document.data
+
+
+def _names(entry: Entry) -> Iterator[str]:
+    name = _cleaned(entry.name) or "server"
+    yield name
+    if entry.workspace:
+        yield _cleaned(f"{name}-{entry.workspace.name}")
+    yield from (f"{name}-{number}" for number in count(2))
+
+
+def _cleaned(name: str) -> str:
+    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", plain))[:42].rstrip("-")
+
+
+def _same_server(written: Any, settings: dict[str, Any]) -> bool:
+    """One that the person has disabled counts as the same, so that importing again does not bring it back."""
+    same = all((table(written).get(key) or None) == _filled(settings.get(key)) for key in _IDENTITY)
+    return same or written == {"enabled": False}
+
+
+def _filled(value: Any) -> Any:
+    """``value`` as ``_read`` would give it."""
+    if isinstance(value, dict):
+        return {key: _filled(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_filled(each) for each in value]
+    if isinstance(value, bool):
+        return str(value).lower()
+    return value and expand(value, _EveryVariable(), {})
+
+
+def _texts(value: Any, setting: str = "upstreams") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _texts(each, f"{setting}.{key}")
+    elif isinstance(value, str):
+        yield setting, value

@@ -1,0 +1,127 @@
+"""Finding the entries in a client's settings file, as it is really saved."""
+
+import bisect
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import jsonc  # type: ignore[import-untyped]
+
+from gateway.config.document import ConfigError
+
+MAX_LIST_BYTES = 64 * 2**20  # ~/.claude.json also holds history.
+
+# Where each client keeps its list. VS Code has one in mcp.json, settings, workspaces and dev containers.
+_PLACES = [
+    ("mcpServers",),
+    ("mcp_servers",),
+    ("servers",),
+    ("mcp.servers",),
+    ("mcp", "servers"),
+    ("settings", "mcp", "servers"),
+    ("customizations", "vscode", "mcp", "servers"),
+]
+_CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".devcontainer"}
+_GEMINI_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
+
+# How a file refers to variables: `${NAME}` and its relatives; those and `$NAME`; or not at all.
+Syntax = Literal["braces", "bare", "none"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    fields: Any
+    disabled: bool
+    syntax: Syntax
+    workspace: Path | None  # The project that it belongs to, and so its working folder.
+    inputs: list[Any]
+
+
+def read_entries(path: Path) -> list[Entry]:
+    data = _parse(path)
+    entries = list(_entries(data, _syntax(path, data), _workspace(path.absolute())))
+    for folder, project in table(data, "projects").items():
+        entries += _entries(project, "braces", Path(folder))
+    if not entries:
+        raise ConfigError(f"{path}: no servers under `mcpServers`, `servers`, `mcp.servers` or `mcp_servers`")
+    return entries
+
+
+def table(data: Any, *keys: str) -> dict[str, Any]:
+    """The mapping at ``keys``, or an empty one."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data if isinstance(data, dict) else {}
+
+
+def _entries(data: Any, syntax: Syntax, workspace: Path | None) -> Iterator[Entry]:
+    switches = table(data) | table(data, "mcp")
+    allowed = _listed(switches, "allowed", "allowMCPServers")
+    off = _listed(switches, "excluded", "excludeMCPServers", "disabledMcpServers")
+    for place in _PLACES:
+        inputs = _listed(table(data, *place[:-1]), "inputs", "mcp.inputs")
+        for name, fields in table(data, *place).items():
+            disabled = name in off or bool(allowed and name not in allowed)
+            yield Entry(name, fields, disabled, syntax, workspace, inputs)
+
+
+def _listed(data: dict[str, Any], *keys: str) -> list[Any]:
+    return [item for key in keys if isinstance(data.get(key), list) for item in data[key]]
+
+
+def _syntax(path: Path, data: Any) -> Syntax:
+    servers = table(data, "mcpServers")
+    has_gemini_keys = any(table(fields).keys() & _GEMINI_KEYS for fields in servers.values())
+    if servers and (has_gemini_keys or path.name == "settings.json"):
+        return "bare"
+    return "none" if table(data, "mcp_servers") else "braces"
+
+
+def _workspace(path: Path) -> Path | None:
+    if path.parent.name in _CLIENT_FOLDERS and path.parent.parent != Path.home():
+        return path.parent.parent
+    return path.parent if path.name.endswith((".mcp.json", ".code-workspace")) else None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_LIST_BYTES + 1)
+        if len(raw) > MAX_LIST_BYTES:
+            raise ConfigError(f"{path}: larger than {MAX_LIST_BYTES} bytes")
+        text = raw.decode(json.detect_encoding(raw))
+        return tomllib.loads(text) if path.suffix.lower() == ".toml" else _parse_json(text)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path}: cannot be read as text; save it as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply") from None
+    except json.JSONDecodeError as error:
+        hint = "; write each \\ of a Windows path as \\\\" if "escape" in error.msg else ""
+        problem = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise ConfigError(f"{path}:{_line_of(error, text)}: not valid JSON: {problem}{hint}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _parse_json(text: str) -> Any:
+    return jsonc.loads(text, parse_float=str)  # 3.10 stays as it was typed.
+
+
+def _line_of(error: json.JSONDecodeError, text: str) -> int:
+    """The parser counts lines after it drops comments, so find the fewest lines that fail the same way."""
+    lines = text.splitlines(keepends=True)
+
+    def fails_alike(count: int) -> bool:
+        try:
+            _parse_json("".join(lines[:count]))
+        except json.JSONDecodeError as other:
+            return (other.pos, other.msg) == (error.pos, error.msg)
+        return False
+
+    return max(1, bisect.bisect_left(range(len(lines)), True, key=fails_alike))

@@ -1,0 +1,119 @@
+"""A client's values in the gateway's syntax, with a variable in place of each secret."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from gateway.config import secrets
+from gateway.config.clients.lists import Entry, table
+from gateway.config.variables import blanks, fill
+
+_BRACES = r"\$\{(?P<inside>[^{}]*)\}"
+_REFERENCE = {
+    "braces": re.compile(_BRACES),
+    "bare": re.compile(rf"{_BRACES}|\$(?P<bare>[A-Za-z_]\w*)", re.ASCII),
+    "none": re.compile("(?!)"),
+}
+_VARIABLE = re.compile(r"(?:env:|localEnv:)?([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
+_WORKSPACE = {"workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"}
+_CONSTANTS = {"userHome": "${HOME}", "pathSeparator": "/", "/": "/"}
+_COMMON_WORDS = {"API", "KEY", "TOKEN", "AUTH", "SECRET", "ACCESS", "MCP", "SERVER"}
+
+Finder = Callable[[str, str], Iterator[secrets.Found]]
+
+
+@dataclass
+class Variables:
+    """The variables that an import uses. Two secrets never share one, or a server would get another's."""
+
+    taken: set[str]
+    sources: dict[str, str] = field(default_factory=dict)
+    _by_value: dict[tuple[str, str], str] = field(default_factory=dict, repr=False)
+
+    def new(self, wanted: str, value: str, source: str) -> str:
+        if (wanted, value) not in self._by_value:
+            names = (f"{wanted}_{n}" if n > 1 else wanted for n in count(1))
+            name = next(name for name in names if name not in self.taken)
+            self.taken.add(name)
+            self.sources[name] = source
+            self._by_value[wanted, value] = name
+        return f"${{{self._by_value[wanted, value]}}}"
+
+
+class Translator:
+    """Translates one entry's values. References are held as blanks while the rest is searched for secrets."""
+
+    def __init__(self, entry: Entry, upstream: str, variables: Variables) -> None:
+        self._entry = entry
+        self._upstream = upstream
+        self._variables = variables
+
+    def text(self, name: str, text: str, find: Finder = secrets.in_value, own: Iterable[str] = ()) -> str:
+        """``own`` names the variables that the server is given, which its command line expands itself."""
+        text = _REFERENCE[self._entry.syntax].sub(lambda match: self._hold(match, own), text)
+        pieces, done = [], 0
+        for start, end, label in sorted(find(name, text), key=lambda found: (found.start, -found.end)):
+            secret = text[start:end]
+            if start < done or text.count("\0", 0, start) % 2 or secret.count("\0") % 2:
+                continue
+            if blanks(secret) and not any(secrets.in_value("", fill(secret, lambda _: " "))):
+                reference = self._release(re.sub(":-[^\0]+", "", secret))  # Such a default is a secret too.
+            elif blanks(secret):
+                continue
+            else:
+                reference = self.secret(label, secret)
+            pieces += [self._release(text[done:start]), reference]
+            done = end
+        return "".join([*pieces, self._release(text[done:])])
+
+    def secret(self, label: str, value: str, source: str = "copy it from the client's file") -> str:
+        name, upstream = _shouted(label), _shouted(self._upstream)
+        if not set(name.split("_")) & set(upstream.split("_")) - _COMMON_WORDS:
+            name = f"{upstream}_{name}"
+        return self._variables.new(_identifier(name), value, source)
+
+    def _hold(self, match: re.Match[str], own: Iterable[str]) -> str:
+        inside = match["inside"] or match.groupdict().get("bare") or ""
+        workspace = self._entry.workspace
+        if workspace and inside.partition(":-")[0] in _WORKSPACE:
+            return str(workspace)
+        if workspace and inside == "workspaceFolderBasename":
+            return workspace.name
+        known = _VARIABLE.fullmatch(inside) or re.match(
+            r"/$|(input|config|command|workspaceFolder):.", inside
+        )
+        return f"\0{inside}\0" if known and inside not in own else match[0]
+
+    def _release(self, text: str) -> str:
+        return fill(text.replace("${", "$${"), self._reference)
+
+    def _reference(self, inside: str) -> str:
+        if inside in _CONSTANTS:
+            return _CONSTANTS[inside]
+        if inside.startswith("input:"):
+            return self._input(inside.removeprefix("input:"))
+        variable = _VARIABLE.fullmatch(inside)
+        if not variable or inside.startswith(("workspaceFolder", "workspaceRoot")):
+            return self._variables.new(_identifier(_shouted(inside)), inside, f"the client's ${{{inside}}}")
+        name, default = variable.groups()
+        if default is None or any(secrets.in_value(name, default)):
+            return f"${{{name}}}"
+        return f"${{{name}:-{default}}}"
+
+    def _input(self, name: str) -> str:
+        prompt = next((each for each in map(table, self._entry.inputs) if each.get("id") == name), {})
+        source = f"the client asked for it: {prompt.get('description') or name}"
+        reference = self.secret(name, f"input:{name}", source)
+        default = str(prompt.get("default") or "")
+        if not default or prompt.get("password") or "}" in default or any(secrets.in_value(name, default)):
+            return reference
+        return f"{reference[:-1]}:-{default}}}"
+
+
+def _shouted(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper()))
+
+
+def _identifier(name: str) -> str:
+    return name if re.match("[A-Z]", name) else f"MCP_{name}"
