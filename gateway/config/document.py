@@ -20,8 +20,9 @@ MAX_VALUES = 200_000
 
 _FREE_TEXT = {"args", "env", "headers"}
 # Leaving these out means "everything", which is never what an emptied list was meant to say.
-_NEVER_BLANK = {"allow", "include", "auth", "upstreams"}
+_NEVER_BLANK = {"allow", "include", "auth", "upstreams", "scope", "claims"}
 _NAMED_ENTRIES = {("upstreams",), ("endpoints",), ("auth", "keys")}
+NO_BREAK_SPACE = "text pasted from a web page can hold no-break spaces; retype the spaces"
 _FALSE = {"false", "no", "off", "0", "f", "n"}
 # For these the fault is where the construct began, not where the parser gave up.
 _UNFINISHED = ("end of stream", "while parsing a flow", "simple key")
@@ -30,6 +31,7 @@ _SYNTAX_HINTS = {
     "'{'": "put quotes around a value that holds { or ${",
     "escape": "put a Windows path or a pattern in single quotes",
     "alias": 'put quotes around a value that starts with *, as in "*"',
+    "'`'": "remove the ``` lines, or put quotes around the value",
     "cannot start any token": "put quotes around the value",
     "mapping values are not allowed": 'check the indentation, and put quotes around a value that holds ": "',
     "<block end>": "check the indentation",
@@ -83,7 +85,8 @@ class Document:
         try:
             if self.path.stat().st_size > MAX_FILE_BYTES:
                 raise ConfigError(f"{self.path}: larger than {MAX_FILE_BYTES} bytes")
-            root: yaml.Node | None = yaml.compose(self.path.read_bytes(), yaml.SafeLoader)
+            saved = self.path.read_bytes()
+            root: yaml.Node | None = yaml.compose(saved, yaml.SafeLoader)
         except FileNotFoundError:
             raise ConfigError(f"{self.path}: no such file; `toolway init` writes one") from None
         except OSError as error:
@@ -95,6 +98,7 @@ class Document:
             )
             mark = (any(sign in what for sign in _UNFINISHED) and error.context_mark) or error.problem_mark
             hint = next((f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in what), "")
+            hint += f"; {NO_BREAK_SPACE}" if "\xa0".encode() in saved else ""
             raise ConfigError(f"{self.path}:{mark.line + 1 if mark else 1}: {what}{hint}") from None
         except yaml.reader.ReaderError as error:
             where = f"{error.reason} at position {error.position}"
@@ -115,6 +119,8 @@ class Document:
             return self._mapping(node, location)
         if node.tag.endswith(":null") and not (len(location) == 4 and location[2] in _FREE_TEXT):
             return None
+        if location[-1:] != ("description",):
+            self._check_spaces(node, location)
         if node.tag.startswith("!"):
             self.report(location, "YAML reads a leading ! as a tag; put quotes around the value")
         try:
@@ -123,6 +129,10 @@ class Document:
             for message in error.args:
                 self.report(location, message)
             return ""
+
+    def _check_spaces(self, node: yaml.Node, location: Location) -> None:
+        if isinstance(node, yaml.ScalarNode) and not node.style and "\xa0" in node.value:
+            self.report(location, NO_BREAK_SPACE)
 
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         data: dict[str, Any] = {}
@@ -134,11 +144,12 @@ class Document:
                 continue  # A place to keep anchors.
             here = (*location, name)
             self._lines[here] = key.start_mark.line + 1
+            self._check_spaces(key, here)
             if (converted := self._convert(value, here)) is not None:
                 data[name] = converted
             elif here == ("upstreams",):
                 data[name] = {}
-            elif name in _NEVER_BLANK or location in _NAMED_ENTRIES:
+            elif name in _NEVER_BLANK or location in _NAMED_ENTRIES or location[-1:] == ("claims",):
                 self.report(here, "has no value; give it one, or remove the key")
         return data
 

@@ -94,13 +94,13 @@ def _keys_at(location: Location) -> list[str]:
     steps = iter(location)
     for step in steps:
         annotation = model.model_fields[str(step)].annotation
-        model = _model_in(annotation) or model
+        model = model_in(annotation) or model
         if getattr(annotation, "__origin__", None) in (dict, tuple):
             next(steps, None)
     return list(model.model_fields)
 
 
-def _model_in(annotation: Any) -> type[BaseModel] | None:
+def model_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+    return next(filter(None, map(model_in, get_args(annotation))), None)

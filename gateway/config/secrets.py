@@ -27,7 +27,7 @@ _PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)[/\\]|/[a-zA-Z]{1,12}/")
 
 _PAIR_FLAGS = {"--header": ":", "-H": ":", "--env": "=", "-e": "="}
 _SCHEME = r"(?:(?:bearer|basic|token) +)?"
-_WHOLE = re.compile(rf"\s*{_SCHEME}(.*\S)", re.I | re.S)
+_WHOLE = re.compile(rf"\s*+{_SCHEME}(.*\S)", re.I | re.S)
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]++)"
 _NAMED_VALUES = [
     re.compile(pattern, re.I)
@@ -40,7 +40,7 @@ _NAMED_VALUES = [
     )
 ]
 _SECRET_BY_PLACE = {
-    "password": re.compile(r"://[^\s:/@\[]*+:(?!\d+[/?])([^\s/]+|[^\s@]+)@"),
+    "password": re.compile(r"://[^\s:/@\[]*+:(?!\d+[/?])([^\s/]{1,4096}|(?:(?!://)[^\s@])++)@"),
     "token": re.compile(r"""\bBearer +([^\s"'\\]+)"""),
 }
 _WORD = re.compile(r"(?<![\w.~+%@-])(?<!sha256:)[\w.~+%-]{16,}+=*", re.ASCII)

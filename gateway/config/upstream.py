@@ -35,8 +35,8 @@ def _forwardable(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _header_value(value: str) -> str:
-    if re.search(r"[\x01-\x08\x0a-\x1f\x7f]", value := value.strip()):
-        raise ValueError("a header cannot hold a line break or a control character")
+    if re.search(r"[\x01-\x08\x0a-\x1f\x7f\xa0]", value := value.strip()):
+        raise ValueError("a header cannot hold a line break, a control character or a no-break space")
     return value
 
 

@@ -156,6 +156,13 @@ def test_gemini(mover):
     assert upstreams["notes"].env == {"TOKEN": "<NOTES_TOKEN>"}
 
 
+@pytest.mark.parametrize("password", ["hush$UP", "$hush1", "a!$hush"])
+def test_a_dollar_in_a_gemini_password_is_no_variable(mover, password):
+    env = {"PASSWORD": password, "DATA": "$HOME/data"}
+    upstream = mover.move({"s": {"command": "x", "env": env, "trust": True}})["s"]
+    assert upstream.env == {"PASSWORD": "<S_PASSWORD>", "DATA": "/home/me/data"}
+
+
 def test_gemini_allow_list_disables_the_rest(mover):
     text = json.dumps(
         {"mcp": {"allowed": ["b"]}, "mcpServers": {"a": {"command": "a"}, "b": {"command": "b"}}}
@@ -381,13 +388,16 @@ def test_a_config_that_cannot_be_edited_is_left_alone(mover, before, problem):
     [
         ("a.json", '// A\n/* B\n*/ {\n "a": [1,\n ],\n "b": "hush"\n "c": 1\n}', "a.json:7: not valid JSON"),
         ("a.json", '{\n"command": "C:\\dev\\x"}', "a.json:2: not valid JSON: Invalid \\escape; write each"),
-        ("a.json", "", "a.json:1: not valid JSON"),
+        ("a.json", "", "the file is empty"),
+        ("a.json", "```json\n{}\n```", "remove the ``` lines"),
+        ("a.json", '{\n\xa0"a": 1}', "no-break spaces"),
+        ("a.json", "{“a”: 1}", "use straight quotes"),
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.json", "[]", "no servers under"),
         ("a.json", '{"a": "é"}'.encode("cp1252"), "save it as UTF-8"),
         ("a.toml", "a = 1\nb = hush\n", "line 2"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_bad_list_gets_a_clear_error(mover, name, content, problem):
     result = mover.run(mover.save(name, content))

@@ -50,6 +50,12 @@ def test_names_that_yaml_would_convert_stay_names(load):
     assert (list(config.upstreams), config.upstreams["on"].env) == (["on", "007"], {"1": "a"})
 
 
+def test_a_no_break_space_is_kept_only_where_it_is_meant(load, problems):
+    a = load("upstreams: {a: {command: x, description: 5\xa0km, args: ['a\xa0b']}}").upstreams["a"]
+    assert (a.description, a.args) == ("5\xa0km", ("a\xa0b",))
+    assert "no-break space" in problems("upstreams: {a: {url: 'http://h', headers: {A: 'Bearer\xa0b'}}}")
+
+
 def test_anchors_and_merges(load):
     config = load("""
         x-first: &first {command: first, timeout: 1m, args: &args [1.50]}
@@ -78,6 +84,8 @@ def test_a_key_left_blank_takes_its_default(load):
         ("upstreams:\nauth:\n  keys:\n    a:\n      key: k\n      allow:\n", "6: auth.keys.a.allow"),
         ("upstreams:\nauth:\n  keys:\n    a: k\n    b:\n", "5: auth.keys.b"),
         ("upstreams:\nendpoints:\n  a:\n    path: /a\n    upstreams:\n", "5: endpoints.a.upstreams"),
+        ("auth:\n  jwt:\n    rules:\n      - scope:\n", "4: auth.jwt.rules.0.scope"),
+        ("auth:\n  jwt:\n    rules:\n      - claims:\n          team:\n", "5: auth.jwt.rules.0.claims.team"),
         ("upstreams:\n  a:\n", "2: upstreams.a"),
     ],
 )
@@ -108,6 +116,10 @@ def test_a_repeated_key_names_both_lines(problems):
         ("    args: [hush\n    cwd: .", "close the quote or the bracket"),
         ("   args: [hush]", "check the indentation"),
         ("    args [hush]\n    cwd: .", "a colon and a space"),
+        ("```", "remove the ``` lines"),
+        ("    exclude: a,\xa0b", "no-break spaces"),
+        ("\xa0\xa0b: {command: x}", "no-break spaces"),
+        ("    cwd:\xa0hush\n    lazy: true", "no-break spaces"),
         ("---\nhush: 1", "remove the ---"),
     ],
 )

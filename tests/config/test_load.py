@@ -127,6 +127,26 @@ def test_a_bad_upstream_gets_one_line_with_the_fix(problems, settings, problem):
     assert line.startswith(f"3: upstreams.{problem}")
 
 
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("endpoints: {a: {path: mcp}}", "endpoints.a.path: expected a path like /mcp"),
+        ("endpoints: {a: {path: /metrics/a}}", "endpoints.a.path: /metrics is the gateway's own path"),
+        ("endpoints: {a: {path: '/{x}/{x}'}}", "endpoints.a.path: a parameter appears twice"),
+        ("endpoints: {a: {path: '/{x:(}'}}", "endpoints.a.path: the pattern is not a regular expression"),
+        ("auth: {keys: {}}", "auth: give `keys` or `jwt`, or say `auth: none`"),
+        ("auth: {keys: {a: ''}}", "auth.keys.a.key: the key is empty"),
+        ("auth: {keys: [a]}", "auth.keys: expected `key: value` pairs"),
+        ("auth: {keys: {a: k, b: k}}", "auth: the keys of a and b are the same"),
+        ("auth: {keys: {a: {key: k, allow: files}}}", "auth.keys.a.allow: globs match upstream/name"),
+        ("  a: {url: 'http://h', forward_headers: Cookie}", "upstreams.a.forward_headers: Cookie is the"),
+        ("  a: {url: 'http://h', forward_headers: Host}", "upstreams.a.forward_headers: Host belongs to"),
+    ],
+)
+def test_other_bad_settings_get_the_fix(problems, text, problem):
+    assert problems(f"upstreams:\n{text}").startswith(f"2: {problem}")
+
+
 def test_every_problem_is_reported_on_its_own_line(problems):
     text = """
         tool_search:

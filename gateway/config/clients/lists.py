@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import jsonc  # type: ignore[import-untyped]
 
-from gateway.config.document import ConfigError
+from gateway.config.document import NO_BREAK_SPACE, ConfigError
 
 MAX_LIST_BYTES = 64 * 2**20  # ~/.claude.json also holds history.
 
@@ -24,6 +24,15 @@ _PLACES = [
     ("settings", "mcp", "servers"),
     ("customizations", "vscode", "mcp", "servers"),
 ]
+# By the character at which the parser stopped.
+_HINTS = {
+    "\\": "write each \\ of a Windows path as \\\\",
+    "`": "remove the ``` lines",
+    "\xa0": NO_BREAK_SPACE,
+    "\N{LEFT DOUBLE QUOTATION MARK}": "use straight quotes",
+    "'": "use double quotes",
+    "": "the file is empty or ends too soon",
+}
 _CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".devcontainer"}
 _GEMINI_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
 
@@ -102,9 +111,9 @@ def _parse(path: Path) -> Any:
     except RecursionError:
         raise ConfigError(f"{path}: nested too deeply") from None
     except json.JSONDecodeError as error:
-        hint = "; write each \\ of a Windows path as \\\\" if "escape" in error.msg else ""
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise ConfigError(f"{path}:{_line_of(error, text)}: not valid JSON: {problem}{hint}") from None
+        hint = _HINTS.get(error.doc[error.pos : error.pos + 1], "check the commas, quotes and braces")
+        raise ConfigError(f"{path}:{_line_of(error, text)}: not valid JSON: {problem}; {hint}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 

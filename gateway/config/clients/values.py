@@ -12,7 +12,8 @@ from gateway.config.variables import blanks, fill
 _BRACES = r"\$\{(?P<inside>[^{}]*)\}"
 _REFERENCE = {
     "braces": re.compile(_BRACES),
-    "bare": re.compile(rf"{_BRACES}|\$(?P<bare>[A-Za-z_]\w*)", re.ASCII),
+    # Gemini CLI leaves an unset one as it is, so the `$` in a password must not be taken for one.
+    "bare": re.compile(rf"{_BRACES}|(?<![a-z\d$])\$(?P<bare>[A-Z][A-Z\d]*\b|[A-Za-z]*_\w*)", re.ASCII),
     "none": re.compile("(?!)"),
 }
 _VARIABLE = re.compile(r"(?:env:|localEnv:)?([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
