@@ -8,6 +8,7 @@ from urllib.parse import quote
 import typer
 
 from gateway.config import Config, ConfigError, load_config
+from gateway.config.endpoint import unsafe_because
 from gateway.config.load import ADMIN_KEY_NAME
 from gateway.telemetry.redaction import hide, redact
 
@@ -52,9 +53,15 @@ def route_values(params: list[str] | None) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def pick_endpoint(config: Config, name: str | None) -> str:
-    if name is None and len(config.endpoints) == 1:
-        return next(iter(config.endpoints))
+def pick_endpoint(config: Config, name: str | None, values: dict[str, str] | None = None) -> str:
+    """Unless it is named: the only one, or the only one that takes exactly these route values."""
+    fitting = [
+        each
+        for each, endpoint in config.endpoints.items()
+        if values is not None and set(endpoint.params) == values.keys()
+    ]
+    if name is None and (len(config.endpoints) == 1 or len(fitting) == 1):
+        return next(iter(fitting or config.endpoints))
     if name is None or name not in config.endpoints:
         problem = "Name an endpoint" if name is None else f"No endpoint is named [{name}]"
         fail(f"{problem}; there are: {', '.join(config.endpoints)}")
@@ -68,6 +75,8 @@ def endpoint_path(config: Config, name: str, values: dict[str, str]) -> str:
     for param in endpoint.params:
         if param not in values:
             fail(f"The path {endpoint.path} needs --param {param}=VALUE")
+        if reason := unsafe_because(values[param]):
+            fail(f"The [{param}] route value {reason}.")
     return endpoint.path_with({param: quote(value, safe="") for param, value in values.items()})
 
 

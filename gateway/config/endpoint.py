@@ -9,9 +9,21 @@ from pydantic import Field, field_validator
 from gateway.config.fields import Settings, Strings
 
 MIN_OUTPUT_BYTES = 256
+MAX_VALUE_LENGTH = 256
 
 _RESERVED = {"healthz", "readyz", "metrics", "console", ".well-known"}
 _SEGMENT = re.compile(r"/(?:\{(\w+)(?::(.+?))?\}|([\w.~-]+))(?=/|$)", re.ASCII)
+
+
+def unsafe_because(value: str) -> str | None:
+    """Why a route or caller value could be more than data in a URL, path, header or command line."""
+    if not 0 < len(value) <= MAX_VALUE_LENGTH:
+        return f"must have 1 to {MAX_VALUE_LENGTH} characters"
+    if not value.isprintable() or value != value.strip():
+        return "cannot hold a control character, or a space at either end"
+    if "/" in value or "\\" in value or ".." in value:
+        return "cannot hold a slash, a backslash or `..`"
+    return "cannot start with -, ., ~ or @" if value[0] in "-.~@" else None
 
 
 class ToolSearchSettings(Settings):

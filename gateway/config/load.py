@@ -57,6 +57,7 @@ def load_config(
         document.report(*problem)
     document.raise_problems()
     config._secrets = secrets_of(config, document.variables)
+    config._path = path.absolute()
     return config
 
 

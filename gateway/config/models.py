@@ -1,5 +1,6 @@
 """The settings of the whole gateway."""
 
+import hashlib
 import ipaddress
 from functools import cached_property
 from pathlib import Path
@@ -88,6 +89,7 @@ class Config(Settings):
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
 
     _secrets: frozenset[str] = PrivateAttr(frozenset())
+    _path: Path = PrivateAttr(Path())
 
     @field_validator("upstreams")
     @classmethod
@@ -103,6 +105,11 @@ class Config(Settings):
     def access(self) -> AuthSettings | None:
         """The auth settings, if auth is on."""
         return self.auth if isinstance(self.auth, AuthSettings) else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Lets a command tell whether the gateway on its port runs this very file."""
+        return hashlib.sha256(bytes(self._path.parent.resolve() / self._path.name)).hexdigest()[:16]
 
     def prefix_of(self, upstream: str) -> str:
         prefix = self.upstreams[upstream].prefix

@@ -20,7 +20,14 @@ class Identity:
     metrics_only: bool = False
     calls_per_minute: int | None = None
     concurrent_calls: int | None = None
+    key_digest: bytes = b""  # Empty for a token.
     expires_at: float | None = None  # Unix time.
+
+    def claim(self, name: str) -> list[str]:
+        """A claim's values as text, whether it holds one or a list."""
+        value = self.claims.get(name)
+        values = value if isinstance(value, list | tuple) else [value]
+        return [str(each) for each in values if type(each) in (str, int)]
 
 
 # Without auth, everyone is this one caller.
@@ -37,6 +44,10 @@ class Scope:
     headers: Mapping[str, str] | None = None  # None on a transport that has none.
     max_output_bytes: int | None = None
 
+    def byte_limit(self, configured: int) -> int:
+        """A client may lower the limit, never raise it."""
+        return min(self.max_output_bytes or configured, configured)
+
     @property
     def owner(self) -> tuple[str, ...]:
         """What a handle or a saved result is bound to."""
@@ -50,7 +61,7 @@ class Caller(ABC):
     version: str
     modern: bool
     capabilities: Json
-    request_id: RequestId | None = None
+    started: float  # By the event loop's clock.
     session: str | None = None
     log_level: str | None = None
     progress_token: RequestId | None = None

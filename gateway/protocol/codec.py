@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,6 +13,8 @@ T = TypeVar("T")
 
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
 _ESCAPE = re.compile(r"\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)|\\.", re.IGNORECASE)
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[{]}"')
 
 
 class MalformedJson(ValueError):
@@ -88,6 +91,25 @@ def compact(value: Any) -> bytes:
         return encode(value)
     text = msgspec.json.format(value, indent=-1)
     return encode(parse(text)) if b"\\" in text and (b"\\u" in text or b"\\/" in text) else text
+
+
+def clip(text: str, room: int) -> str:
+    """The longest start of ``text`` that takes at most ``room`` bytes inside a JSON string."""
+    cut = encode(text[: max(room, 0)])[1:-1][: max(room, 0)]
+    while True:
+        try:
+            return str(parse(b'"' + cut + b'"'))
+        except MalformedJson:  # The cut split a character or an escape.
+            cut = cut[:-1]
+
+
+def deeper_than(limit: int, data: bytes) -> bool:
+    """Whether JSON text is nested more deeply than ``limit``, found without building its value."""
+    if data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_STRUCTURE)
+    steps = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    return max(accumulate(memoryview(steps).cast("b")), default=0) > limit
 
 
 def one_line(message: Json | list[Json]) -> bytes:

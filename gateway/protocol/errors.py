@@ -19,6 +19,8 @@ REFUSED = -31000
 UPSTREAM_FAILED = -31001
 LIMIT_REACHED = -31002
 
+ABOUT_THE_REQUEST = (METHOD_NOT_FOUND, INVALID_PARAMS, RESOURCE_NOT_FOUND)
+
 
 class RpcError(Exception):
     """A JSON-RPC error, ours or a peer's."""
@@ -26,6 +28,9 @@ class RpcError(Exception):
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         super().__init__(message)
         self.code, self.message, self.data = code, message, data
+
+    def __str__(self) -> str:
+        return self.message
 
     @staticmethod
     def of(body: Json) -> "RpcError":

@@ -11,6 +11,8 @@ from gateway.protocol.codec import Json, decoder, value_of
 
 RequestId = int | str
 
+MAX_DEPTH = 200  # Of a client's message.
+
 RESERVED = "io.modelcontextprotocol/"
 VERSION_KEY = RESERVED + "protocolVersion"
 CAPABILITIES_KEY = RESERVED + "clientCapabilities"
@@ -24,6 +26,7 @@ NOTICE_KEY = "dev.toolway/notice"
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"
 CANCELLED = "notifications/cancelled"
+ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
 RESOURCE_UPDATED = "notifications/resources/updated"
 LIST_CHANGED = {kind: f"notifications/{kind}/list_changed" for kind in ("tools", "prompts", "resources")}
 

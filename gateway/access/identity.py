@@ -1,0 +1,97 @@
+"""From a request's credential to an identity, and from an identity to the route values it may use."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from gateway.access.errors import Forbidden, Unauthorized
+from gateway.config import Config
+from gateway.config.auth import AuthSettings
+from gateway.config.endpoint import EndpointSettings
+from gateway.protocol.caller import ANYONE, Identity, Scope
+
+if TYPE_CHECKING:
+    from gateway.access.tokens import TokenVerifier
+
+
+def _digest(key: str) -> bytes:
+    """Looking up a digest takes no longer for a nearly right key than for a wrong one."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+def _key_identity(auth: AuthSettings, name: str) -> Identity:
+    key = auth.keys[name]
+    limits = key.limits or auth.limits
+    return Identity(
+        id=f"key:{name}",
+        name=name,
+        claims=key.claims,
+        allow=() if key.metrics else key.allow,
+        deny=key.deny,
+        admin=key.admin and not key.metrics,
+        metrics_only=key.metrics,
+        calls_per_minute=limits.calls_per_minute,
+        concurrent_calls=limits.concurrent_calls,
+        key_digest=_digest(key.key),
+    )
+
+
+class Gatekeeper:
+    def __init__(self, config: Config) -> None:
+        self._tokens: TokenVerifier | None = None
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._config, auth = config, config.access
+        self.open = auth is None
+        identities = [_key_identity(auth, name) for name in auth.keys] if auth else []
+        self._keys = {identity.key_digest: identity for identity in identities}
+        if auth and auth.jwt:
+            from gateway.access.tokens import TokenVerifier
+
+            self._tokens = TokenVerifier(auth.jwt, auth.limits, previous=self._tokens)
+        else:
+            self._tokens = None
+
+    async def identify(self, authorization: str | None, path: str) -> Identity:
+        """``path`` is the one that was asked for; a JWT must name it as its audience."""
+        if self.open:
+            return ANYONE
+        scheme, _, token = (authorization or "").strip().partition(" ")
+        if scheme.lower() != "bearer" or not (token := token.strip()):
+            raise Unauthorized("Send a key or a token, as `Authorization: Bearer ...`.", presented=False)
+        if identity := self._keys.get(_digest(token)):
+            return identity
+        if self._tokens and token.count(".") == 2:
+            return await self._tokens.verify(token, self._config.server.base_url + path.rstrip("/"))
+        raise Unauthorized("The key is not known.")
+
+    def renew(self, scope: Scope) -> bool:
+        """Bring an open request's identity up to today's settings. False if it is no longer admitted."""
+        if scope.identity is ANYONE and scope.headers is None:  # On stdio, whoever can read the config.
+            return scope.endpoint in self._config.endpoints
+        identity, endpoint = self._renewed(scope.identity), self._config.endpoints.get(scope.endpoint)
+        if identity is None or endpoint is None:
+            return False
+        scope.identity = identity
+        try:
+            self.admit(identity, endpoint, scope.route)
+        except Forbidden:
+            return False
+        return True
+
+    def _renewed(self, identity: Identity) -> Identity | None:
+        if identity is ANYONE or self.open:
+            return ANYONE if identity is ANYONE and self.open else None
+        if identity.key_digest:
+            renewed = self._keys.get(identity.key_digest)
+        else:
+            renewed = self._tokens.renew(identity) if self._tokens else None
+        return renewed if renewed and renewed.id == identity.id else None
+
+    def admit(self, identity: Identity, endpoint: EndpointSettings, route: Mapping[str, str]) -> None:
+        if identity.metrics_only:
+            raise Forbidden("This key reads /metrics and nothing else.")
+        for name, value in route.items():
+            if not self.open and name not in endpoint.open_params and value not in identity.claim(name):
+                raise Forbidden(f"Your [{name}] claim does not allow this route value.")

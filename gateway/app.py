@@ -1,0 +1,177 @@
+"""Wires the parts together from a config, and starts, reloads and stops them."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import structlog
+from aiohttp import web
+
+from gateway.access.identity import Gatekeeper
+from gateway.catalog.pins import Pins, pin_file, read_pins
+from gateway.config import Config, ConfigError
+from gateway.protocol.caller import Scope
+from gateway.routing.router import Router
+from gateway.server.dispatcher import Dispatcher
+from gateway.server.http import HttpFront
+from gateway.server.listener import Listener
+from gateway.server.stdio import StdioFront
+from gateway.store import open_store
+from gateway.tasks import Tasks
+from gateway.telemetry.activity import Activity
+from gateway.telemetry.logs import configure_logs, flush_logs
+from gateway.telemetry.redaction import hide
+from gateway.upstreams.pool import Pool
+
+if TYPE_CHECKING:
+    from gateway.telemetry.traces import Tracer
+
+log = structlog.get_logger()
+
+WATCH_INTERVAL = 0.5
+
+
+class Gateway:
+    """Made inside a running event loop. The upstreams begin to start at once."""
+
+    def __init__(self, config: Config) -> None:
+        pins, self._tracer = read_pins(config), _tracer(config)
+        self.config, self.gatekeeper = config, Gatekeeper(config)
+        self.store = open_store(config.redis)
+        self.pool = Pool(self.store)
+        self.activity = Activity(self._upstreams_up)
+        self.router = Router(self.pool, self.store, self.activity, self._tracer)
+        self._dispatcher = Dispatcher(self.router, self.gatekeeper, self.store)
+        self._front = HttpFront(self._dispatcher, self.gatekeeper, self.activity, {"console": self._console})
+        self._tasks = Tasks()
+        self._apply(config, pins)
+
+    def _upstreams_up(self) -> dict[str, bool]:
+        return {
+            name: not any(each.failure for each in self.pool.sources(name)) for name in self.config.upstreams
+        }
+
+    async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
+        from gateway.console import serve_console
+
+        return await serve_console(request, self.router, self.gatekeeper)
+
+    def _apply(self, config: Config, pins: Pins | None) -> None:
+        """No ``await`` in here, so no request ever sees a mixture of two configs."""
+        self.config = config
+        hide(config.secrets)
+        self.gatekeeper.configure(config)
+        self.pool.configure(config, pins)
+        self._dispatcher.configure(config)
+        self.router.configure(config)
+        self._front.configure(config)
+
+    async def reload(self, load: Callable[[], Config]) -> None:
+        try:
+            config = await asyncio.to_thread(load)
+            pins = await asyncio.to_thread(read_pins, config)
+            for key, value in _fixed_at_start(config).items():
+                if value != _fixed_at_start(self.config)[key]:
+                    raise ConfigError(f"`{key}` cannot change while the gateway runs; restart it")
+        except ConfigError as error:
+            log.error("config.rejected", reason=str(error), serving="the previous config")
+            return
+        configure_logs(config.telemetry.log_level, config.telemetry.log_format)
+        self.activity.rebind_log()
+        self._apply(config, pins)
+        log.info("config.reloaded")
+
+    async def follow(self, path: Path, load: Callable[[], Config], asked: asyncio.Event) -> None:
+        """Reload when ``asked``, and when the config or the pins change, however the file was replaced."""
+        applied = seen = _stamps(path, pin_file(self.config))
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(WATCH_INTERVAL if seen == applied else WATCH_INTERVAL / 5):
+                    await asked.wait()
+            before, seen = seen, _stamps(path, pin_file(self.config))
+            if asked.is_set() or (seen != applied and seen == before):  # It may still be being written.
+                asked.clear()
+                applied = seen
+                await self.reload(load)
+
+    @asynccontextmanager
+    async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:
+        listener = Listener(self._front, listening)
+        self._start_serving()
+        await listener.start()
+        try:
+            yield
+        finally:
+            await self._drain(listener)
+            await listener.close(1)
+
+    @asynccontextmanager
+    async def serving_stdio(self, scope: Scope) -> AsyncIterator[StdioFront]:
+        front = StdioFront(self._dispatcher, self.gatekeeper, scope, self.config.server.max_request_bytes)
+        self._start_serving()
+        try:
+            yield front
+        finally:
+            await asyncio.sleep(0)  # The last lines read become requests.
+            await self._drain(None)
+            await front.tasks.finish()
+
+    def _start_serving(self) -> None:
+        self._tasks.spawn(self.router.keep_indexes_warm())
+        self._tasks.spawn(self._dispatcher.replicas.run())
+
+    async def _drain(self, listener: Listener | None) -> None:
+        self._dispatcher.draining = True
+        try:
+            async with asyncio.timeout(self.config.server.drain_timeout):
+                if listener:
+                    await listener.stop_accepting()
+                await self._dispatcher.drain()
+        except TimeoutError:
+            log.warning("drain.timed_out", cancelled=len(self._dispatcher.open))
+        finally:
+            await self._dispatcher.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._tasks.cancel()
+        await self.router.close()
+        await self.pool.close()
+        await self.store.close()
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
+        flush_logs()
+
+
+def _tracer(config: Config) -> "Tracer | None":
+    if not config.telemetry.traces:
+        return None
+    try:
+        from gateway.telemetry.traces import Tracer
+    except ImportError:
+        raise ConfigError('`telemetry.traces` needs an extra: pip install "toolway[traces]"') from None
+    return Tracer(config.telemetry.traces)
+
+
+def _fixed_at_start(config: Config) -> dict[str, object]:
+    return {
+        "redis": config.redis,
+        "server.state_dir": config.server.state_dir,
+        "telemetry.traces": config.telemetry.traces,
+    }
+
+
+def _stamps(*paths: Path) -> list[object]:
+    stamps: list[object] = []
+    for path in paths:
+        try:
+            status = path.stat()
+            stamps.append((status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size))
+        except OSError:
+            stamps.append(None)
+    return stamps

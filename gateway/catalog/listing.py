@@ -1,0 +1,120 @@
+"""One source's tools, prompts and resources, filtered and named as its settings say."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw
+
+from gateway.catalog.names import published_name
+from gateway.catalog.pins import UpstreamPins, difference
+from gateway.catalog.tools import FIELDS, Tool, shape_tool
+from gateway.config.globs import matcher
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol.codec import Json, MalformedJson, decode, parse, value_of
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What an upstream said that it has, as it said it."""
+
+    modern: bool
+    capabilities: Json
+    instructions: str
+    tools: list[Raw]
+    prompts: list[Raw]
+    resources: list[Raw]
+    templates: list[Raw]
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A prompt, a resource or a resource template."""
+
+    upstream: str
+    original: str  # Its name, URI or URI template.
+    label: str  # Its ``name`` field, which policy matches too.
+    definition: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Withheld:
+    name: str
+    reason: str
+    pinned: bool = False
+
+
+@dataclass(eq=False)
+class Listing:
+    upstream: str
+    prefix: str
+    description: str
+    offer: Offer
+    instructions: str = ""
+    originals: list[str] = field(default_factory=list)  # Every tool's name, before any filter.
+    tools: list[Tool] = field(default_factory=list)
+    withheld: list[Withheld] = field(default_factory=list)
+    prompts: list[tuple[str, Item]] = field(default_factory=list)
+    resources: list[Item] = field(default_factory=list)
+    templates: list[Item] = field(default_factory=list)
+
+    def supports(self, capability: str) -> bool:
+        return self.offer.capabilities.get(capability) is not None
+
+
+def build_listing(
+    upstream: str, prefix: str, settings: UpstreamSettings, offer: Offer, pins: UpstreamPins | None
+) -> Listing:
+    listing = Listing(upstream, prefix, settings.description, offer)
+    # They speak of tools that the model can see, and no pin covers them.
+    if "*" in settings.expose and pins is None:
+        listing.instructions = offer.instructions
+    for raw in dict.fromkeys(map(bytes, offer.tools)):  # Pages may overlap.
+        _add_tool(listing, settings, raw, pins)
+    prompts = _items(upstream, offer.prompts, "name")
+    listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
+    listing.resources = list(_items(upstream, offer.resources, "uri"))
+    listing.templates = list(_items(upstream, offer.templates, "uriTemplate"))
+    return listing
+
+
+def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: UpstreamPins | None) -> None:
+    fields, name = _named(raw, "name")
+    if name is None:
+        listing.withheld.append(Withheld("?", "it has no name"))
+        return
+    listing.originals.append(name)
+    if not matcher(settings.include)(name) or matcher(settings.exclude)(name):
+        return
+    try:
+        if pins is not None and (change := difference(pins.get(name, []), parse(raw))):
+            listing.withheld.append(Withheld(name, change, pinned=True))
+        else:
+            tool = shape_tool(listing.upstream, listing.prefix, settings, name, fields, listing.offer.modern)
+            listing.tools.append(tool)
+    except (ValueError, RecursionError) as error:
+        listing.withheld.append(Withheld(name, str(error)))
+
+
+def _named(raw: bytes | Raw, key: str) -> tuple[dict[str, Any], str | None]:
+    try:
+        fields = decode(raw, FIELDS)
+        name = value_of(fields.get(key))
+    except MalformedJson:
+        return {}, None
+    return fields, name if isinstance(name, str) and name else None
+
+
+def _items(upstream: str, raws: list[Raw], key: str) -> Iterator[Item]:
+    seen = set()
+    for raw in raws:
+        fields, original = _named(raw, key)
+        if original is not None and original not in seen:
+            seen.add(original)
+            fields["name"] = label = _named(raw, "name")[1] or original
+            yield Item(upstream, original, label, fields)
+
+
+def definitions(offer: Offer) -> dict[str, Json]:
+    """Each tool as the upstream defines it, which is what a pin records."""
+    return {name: parse(raw) for raw in offer.tools if (name := _named(raw, "name")[1])}

@@ -1,0 +1,108 @@
+"""One tool: from the definition that an upstream sent to the one that is published."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Raw
+
+from gateway.catalog.names import published_name
+from gateway.config.globs import matcher
+from gateway.config.upstream import ToolOverride, UpstreamSettings
+from gateway.protocol.codec import Json, MalformedJson, decode, decoder, encode, parse, value_of
+from gateway.protocol.headers import Marks, marks_of
+from gateway.protocol.messages import object_in
+
+FIELDS = decoder(dict[str, Raw])
+
+_OPTIONAL = {"title": '"', "description": '"', "annotations": "{", "_meta": "{", "outputSchema": "{"}
+_NO_ARGUMENTS = Raw(b'{"type":"object","properties":{}}')
+_NO_MARKS: Marks = {}
+_AS_IT_IS = ToolOverride.model_construct()
+
+
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
+class Tool:
+    upstream: str
+    original: str
+    short_name: str  # The original, or what the config renames it to.
+    name: str
+    definition: Json  # Its values are still ``Raw``.
+    exposed: bool
+    searchable: bool
+    read_only: bool
+    confirm: bool
+    checked: bool
+    marks: Marks
+    app_uri: str | None
+
+    def text(self, field: str) -> str:
+        text: str = value_of(self.definition.get(field, ""))
+        return text
+
+
+def shape_tool(
+    upstream: str, prefix: str, settings: UpstreamSettings, original: str, fields: Json, modern: bool
+) -> Tool:
+    """Raises ``ValueError``, with the reason, for a tool that cannot be published."""
+    definition = _well_formed(fields, modern)
+    override = settings.tools.get(original, _AS_IT_IS)
+    definition["name"] = name = published_name(prefix, override.name or original)
+    if override.description is not None:
+        definition["description"] = Raw(encode(override.description))
+
+    annotations = object_in(definition, "annotations")
+    read_only = annotations.get("readOnlyHint") is True
+    if settings.read_only_tools is not None and read_only != bool(
+        matcher(settings.read_only_tools)(original)
+    ):
+        read_only = not read_only
+        definition["annotations"] = Raw(encode({**annotations, "readOnlyHint": read_only}))
+
+    exposed = bool(matcher(settings.expose)(original))
+    # Marks only matter on an HTTP hop: the upstream's, or the client's for an exposed tool.
+    marked = (exposed or settings.url) and b"x-mcp-header" in bytes(definition["inputSchema"])
+    app = object_in(object_in(definition, "_meta"), "ui")
+    audience, app_uri = app.get("visibility"), app.get("resourceUri")
+    return Tool(
+        upstream,
+        original,
+        override.name or original,
+        name,
+        definition,
+        exposed=exposed,
+        searchable=not exposed and (not isinstance(audience, list) or "model" in audience),
+        read_only=read_only,
+        confirm=bool(matcher(settings.confirm)(original)),
+        checked=settings.check_arguments,
+        marks=marks_of(parse(definition["inputSchema"])) if marked else _NO_MARKS,
+        app_uri=app_uri if isinstance(app_uri, str) else None,
+    )
+
+
+def _well_formed(fields: Json, modern: bool) -> Json:
+    """Strict clients reject a whole list over one bad field, so each is mended or its tool withheld."""
+    definition = {key: value for key, value in fields.items() if _first(value) != "n"}  # Not null.
+    for key, opening in _OPTIONAL.items():
+        if key in definition and _first(definition[key]) != opening:
+            raise ValueError(f"its {key} is not {'an object' if opening == '{' else 'text'}")
+    if object_in(definition, "execution").get("taskSupport") == "required":
+        raise ValueError("it runs only as a task, and the gateway does not carry tasks")
+    try:
+        schema = decode(definition.setdefault("inputSchema", _NO_ARGUMENTS), FIELDS)
+    except MalformedJson:
+        raise ValueError("its inputSchema is not an object") from None
+    kind = value_of(schema.get("type"))
+    if kind != "object":
+        if kind is not None and not (isinstance(kind, list) and "object" in kind):
+            raise ValueError("its inputSchema does not describe an object")
+        definition["inputSchema"] = Raw(encode({**schema, "type": "object"}))
+    if "outputSchema" in definition:
+        output = decode(definition["outputSchema"], FIELDS)
+        # A modern tool may return any JSON value.
+        if "type" not in output and (not modern or "properties" in output):
+            definition["outputSchema"] = Raw(encode({**output, "type": "object"}))
+    return definition
+
+
+def _first(value: Any) -> str:
+    return chr(memoryview(value)[0])

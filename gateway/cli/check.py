@@ -1,0 +1,137 @@
+"""``toolway check``."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gateway.app import Gateway
+from gateway.catalog.listing import Listing
+from gateway.catalog.names import MAX_LISTED_LENGTH
+from gateway.cli import options
+from gateway.cli.running import run
+from gateway.cli.trying import PATIENCE, try_upstreams
+from gateway.config import Config
+from gateway.config.globs import matcher
+from gateway.protocol.codec import Json, encode
+from gateway.routing.status import upstream_status
+from gateway.telemetry.logs import configure_logs
+from gateway.telemetry.redaction import redact
+
+_GLOB_KEYS = ("include", "exclude", "expose", "confirm", "read_only_tools", "tools")
+_COLOURS = {"ready": "green", "down": "red"}
+
+
+def command(
+    path: options.ConfigPath = options.DEFAULT_CONFIG,
+    key: options.KeyName = None,
+    params: options.Params = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Validate the config, connect to each upstream, and show how it is. Exits with 1 on any problem."""
+    config = options.load(path)
+    configure_logs("error", config.telemetry.log_format)
+    with Console(stderr=True).status("Connecting"):
+        report = run(_check(config, key, options.route_values(params)))
+    if as_json:
+        print(redact(encode(report).decode()))
+    else:
+        _show(report)
+    raise typer.Exit(int(not report["ok"]))
+
+
+async def _check(config: Config, key: str | None, values: dict[str, str]) -> Json:
+    async with Gateway(config) as gateway:
+        scope, untried = await try_upstreams(gateway, key, values)
+        upstreams = upstream_status(gateway.router)
+        listings = [source.listing for source in gateway.pool.sources() if source.listing]
+        endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
+        catalogs = [gateway.router.views.of(replace(scope, endpoint=name)).catalog for name in endpoints]
+    problems, warnings = [], [f"{name} was not tried: {why}" for name, why in untried.items()]
+    for status in upstreams:
+        if status["state"] == "unused":
+            status["state"] = "untried"
+        elif status["state"] != "ready":
+            problems.append(
+                f"{status['name']}: {status['error'] or f'it did not answer within {PATIENCE:g} s'}"
+            )
+    for catalog in catalogs:
+        for name, tools in catalog.duplicates.items():
+            owners = " and ".join(f"{tool.upstream}/{tool.original}" for tool in tools)
+            owners += " and a meta-tool" * (len(tools) == 1)
+            problems.append(
+                f"Duplicate tool name [{name}]: {owners}; set a `prefix`, or rename or exclude one"
+            )
+    for listing in listings:
+        for tool in listing.withheld:
+            (problems if tool.pinned else warnings).append(
+                f"{listing.upstream}/{tool.name} is withheld: {tool.reason}"
+            )
+        warnings += _warnings(config, listing)
+    if len(listings) == len(config.upstreams):
+        warnings += _idle_rules(config, listings)
+    return {
+        "ok": not problems,
+        "upstreams": upstreams,
+        "problems": list(dict.fromkeys(problems)),
+        "warnings": warnings,
+    }
+
+
+def _warnings(config: Config, listing: Listing) -> Iterator[str]:
+    settings = config.upstreams[listing.upstream]
+    for key in _GLOB_KEYS:
+        for glob in getattr(settings, key) or ():
+            matches = (
+                glob in listing.originals if key == "tools" else any(map(matcher((glob,)), listing.originals))
+            )
+            if not matches and glob != "*":
+                yield f'{listing.upstream}: "{glob}" in `{key}` matches no tool'
+    for tool in listing.tools:
+        if tool.exposed and len(tool.name) > MAX_LISTED_LENGTH:
+            yield f"{tool.name} is over {MAX_LISTED_LENGTH} characters; rename it, or clients may cut it"
+
+
+def _idle_rules(config: Config, listings: list[Listing]) -> Iterator[str]:
+    paths = [f"{listing.upstream}/{name}" for listing in listings for name in _names(listing)]
+    rules = {f"endpoints.{name}": (*each.include, *each.exclude) for name, each in config.endpoints.items()}
+    if config.access:
+        rules |= {f"auth.keys.{name}": (*each.allow, *each.deny) for name, each in config.access.keys.items()}
+        for index, rule in enumerate(config.access.jwt.rules if config.access.jwt else ()):
+            rules[f"auth.jwt.rules.{index}"] = (*rule.allow, *rule.deny)
+    for where, globs in rules.items():
+        for glob in globs:
+            if glob != "*" and not any(map(matcher((glob,)), paths)):
+                yield f'{where}: "{glob}" matches nothing'
+
+
+def _names(listing: Listing) -> list[str]:
+    items = [*(prompt for _, prompt in listing.prompts), *listing.resources, *listing.templates]
+    return [*listing.originals, *(name for item in items for name in (item.original, item.label))]
+
+
+def _show(report: Json) -> None:
+    console = Console(highlight=False, markup=False)
+    table = Table("Upstream", "State", "Revision", box=None, pad_edge=False)
+    for heading in ("Tools", "Exposed", "Context saved"):
+        table.add_column(heading, justify="right")
+    for each in report["upstreams"]:
+        state = Text(each["state"], _COLOURS.get(each["state"], "yellow"))
+        table.add_row(
+            each["name"],
+            state,
+            each["revision"] or "",
+            str(each["tools"]),
+            str(each["exposed"]),
+            f"{each['bytesSaved']:,} bytes",
+        )
+    console.print(table)
+    for label, colour, lines in (
+        ("warning", "yellow", report["warnings"]),
+        ("error", "red", report["problems"]),
+    ):
+        for line in lines:
+            console.print(Text.assemble((f"{label}: ", colour), options.printable(line)), soft_wrap=True)

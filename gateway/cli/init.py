@@ -1,0 +1,19 @@
+"""``toolway init``."""
+
+from importlib.resources import files
+
+from gateway.cli import options
+
+
+def command(path: options.ConfigPath = options.DEFAULT_CONFIG) -> None:
+    """Write a starter config. An existing file is never overwritten."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write((files("gateway.cli") / "starter.yaml").read_bytes())
+    except FileExistsError:
+        options.fail(f"{path} already exists; it was left as it is.")
+    except OSError as error:
+        options.fail(f"Cannot write {path}: {error.strerror}")
+    flag = "" if path == options.DEFAULT_CONFIG else f" -c {path}"
+    print(f"Wrote {path}. List your servers in it, then run: toolway serve{flag}")

@@ -1,0 +1,81 @@
+"""``toolway inspect``."""
+
+import asyncio
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gateway.cli import options
+from gateway.cli.client import Target, gateway_url
+from gateway.cli.running import run
+from gateway.protocol.codec import Json, encode
+from gateway.store.files import write_private
+
+INSPECTOR = "@modelcontextprotocol/inspector@2.19.0"
+
+
+def command(
+    endpoint: Annotated[str | None, typer.Argument(help="The endpoint's name, if there are several.")] = None,
+    cli: Annotated[
+        str | None,
+        typer.Option(metavar="ARGS", help="Run the Inspector's CLI, as in --cli '--method tools/list'."),
+    ] = None,
+    path: options.ConfigPath = options.DEFAULT_CONFIG,
+    key: options.KeyName = None,
+    params: options.Params = None,
+) -> None:
+    """Open the official MCP Inspector on an endpoint, starting the gateway if it is not running."""
+    config, values = options.load(path), options.route_values(params)
+    name = options.pick_endpoint(config, endpoint)
+    for param in config.endpoints[name].params:
+        if param not in values:
+            print(
+                f"What is the value for the [{param}] route parameter? ", end="", file=sys.stderr, flush=True
+            )
+            values[param] = sys.stdin.readline()
+        values[param] = values[param].strip()
+        if not values[param]:
+            options.fail("Every route parameter needs a value to inspect this server")
+    target = Target.of(config, name, key, values)
+    mode, extra = ("--web", []) if cli is None else ("--cli", shlex.split(cli))
+    raise typer.Exit(run(_inspect(target, [*_inspector(), mode], extra)))
+
+
+def _inspector() -> list[str]:
+    if installed := shutil.which("mcp-inspector"):
+        return [installed]
+    if not (npx := shutil.which("npx")):
+        options.fail("The MCP Inspector needs Node.js, and `npx` was not found. Install Node.js 22 or newer.")
+    return [npx, "--yes", INSPECTOR]
+
+
+async def _inspect(target: Target, program: list[str], extra: list[str]) -> int:
+    async with gateway_url(target, usual_port=True) as url:
+        server: Json = {"type": "http", "url": url, "protocolEra": "auto"}
+        if target.key:
+            server["headers"] = {"Authorization": f"Bearer {target.key}"}
+        print(f"Inspecting {url}", file=sys.stderr)
+        with tempfile.TemporaryDirectory(prefix="toolway-") as folder:
+            # In a file, since any user can read a command line.
+            write_private(
+                file := Path(folder, "inspector.json"), encode({"mcpServers": {target.endpoint: server}})
+            )
+            chosen = ["--server", target.endpoint] if "--cli" in program else []
+            inspector = await asyncio.create_subprocess_exec(
+                *program, "--config", file, *chosen, *extra, stdin=None, stdout=None, stderr=None
+            )
+
+            def stop() -> None:
+                with suppress(ProcessLookupError):
+                    inspector.terminate()
+
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                asyncio.get_running_loop().add_signal_handler(number, stop)
+            return max(await inspector.wait(), 0)

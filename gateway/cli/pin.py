@@ -1,0 +1,58 @@
+"""``toolway pin``."""
+
+import typer
+
+from gateway.app import Gateway
+from gateway.catalog.listing import definitions
+from gateway.catalog.pins import pin_file, read_pins, write_pins
+from gateway.cli import options
+from gateway.cli.running import run
+from gateway.cli.trying import try_upstreams
+from gateway.config import Config
+from gateway.protocol.codec import Json, encode
+from gateway.telemetry.logs import configure_logs
+
+
+def command(
+    path: options.ConfigPath = options.DEFAULT_CONFIG,
+    key: options.KeyName = None,
+    params: options.Params = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Accept the current tool definitions. From then on, a new or changed tool is withheld until pinned."""
+    config = options.load(path)
+    configure_logs("error", config.telemetry.log_format)
+    report = run(_pin(config, key, options.route_values(params)))
+    if as_json:
+        print(encode(report).decode())
+    else:
+        for name, counts in report["pinned"].items():
+            print(f"{name}: {counts['tools']} tools pinned, {counts['changed']} of them new or changed")
+        for name, why in report["skipped"].items():
+            print(options.printable(f"{name}: its pins stay as they were, since {why}"))
+        print(f"The pins are in {pin_file(config)}.")
+    raise typer.Exit(int(bool(report["skipped"])))
+
+
+async def _pin(config: Config, key: str | None, values: dict[str, str]) -> Json:
+    pins, pinned = read_pins(config) or {}, {}
+    async with Gateway(config) as gateway:
+        _, skipped = await try_upstreams(gateway, key, values)
+        for source in gateway.pool.sources():
+            if source.listing is None:
+                skipped[source.name] = source.failure or "it did not answer"
+                continue
+            before, current = pins.get(source.name, {}), definitions(source.listing.offer)
+            changed = {name: each for name, each in current.items() if each not in before.get(name, ())}
+            if source.key:  # Other route values and callers have definitions of their own, which stay.
+                pins[source.name] = before | {
+                    name: [*before.get(name, ()), each] for name, each in changed.items()
+                }
+            else:
+                pins[source.name] = {name: [each] for name, each in current.items()}
+            pinned[source.name] = {"tools": len(current), "changed": len(changed)}
+    try:
+        write_pins(config, pins)
+    except OSError as error:
+        options.fail(f"Cannot write {pin_file(config)}: {error.strerror}")
+    return {"pinned": pinned, "skipped": skipped}

@@ -1,0 +1,78 @@
+"""``toolway search``."""
+
+import textwrap
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from gateway.catalog.names import SEARCH_TOOLS
+from gateway.cli import options
+from gateway.cli.client import Target, gateway_url, request
+from gateway.cli.running import run
+from gateway.protocol.codec import Json, parse
+from gateway.protocol.messages import list_in, object_in
+
+
+def command(
+    query: Annotated[
+        list[str] | None, typer.Argument(help="What the tool should do; nothing, to browse.")
+    ] = None,
+    limit: Annotated[int, typer.Option(help="The most tools to show.")] = 10,
+    offset: Annotated[int, typer.Option(help="How many to skip.")] = 0,
+    server: Annotated[str, typer.Option(help="Only this upstream's tools.")] = "",
+    detail: Annotated[str, typer.Option(help="brief, full or all.")] = "full",
+    path: options.ConfigPath = options.DEFAULT_CONFIG,
+    endpoint: options.EndpointName = None,
+    key: options.KeyName = None,
+    params: options.Params = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search the catalog. With --json, print exactly what the model would see."""
+    target = Target.of(options.load(path), endpoint, key, options.route_values(params))
+    arguments = {
+        "query": " ".join(query or ()),
+        "limit": limit,
+        "offset": offset,
+        "server": server,
+        "detail": detail,
+    }
+    with Console(stderr=True).status("Searching"):
+        result = run(_search(target, arguments))
+    text = result["content"][0]["text"]
+    if as_json:
+        print(text)
+    elif result["isError"]:
+        options.fail(parse(text)["error"]["message"])
+    else:
+        _show(parse(text), offset)
+    raise typer.Exit(int(result["isError"]))
+
+
+async def _search(target: Target, arguments: Json) -> Json:
+    async with gateway_url(target, settle=True) as url:
+        return await request(url, target.key, "tools/call", {"name": SEARCH_TOOLS, "arguments": arguments})
+
+
+def _show(answer: Json, offset: int) -> None:
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    for tool in answer["tools"]:
+        schema = object_in(tool, "inputSchema")
+        names = [
+            name + "?" * (name not in list_in(schema, "required")) for name in object_in(schema, "properties")
+        ]
+        console.print(
+            Text.assemble(
+                (tool["name"], "bold cyan"), options.printable(f"({', '.join(names)})") * bool(schema)
+            )
+        )
+        console.print(f"  {options.printable(textwrap.shorten(tool['description'], 200))}")
+    if not answer["tools"]:
+        console.print("No tool matches.")
+    if answer["hasMore"]:
+        console.print(f"There are more: --offset {offset + len(answer['tools'])}", style="dim")
+    if "unavailable" in answer:
+        console.print(
+            f"Unavailable: {', '.join(answer['unavailable'])}. `toolway check` says why.", style="yellow"
+        )

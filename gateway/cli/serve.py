@@ -1,0 +1,115 @@
+"""``toolway serve``."""
+
+import asyncio
+import errno
+import gc
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import structlog
+import typer
+
+from gateway.app import Gateway
+from gateway.cli import options
+from gateway.cli.running import identity_of, run
+from gateway.config import Config, load_config
+from gateway.protocol.caller import Scope
+from gateway.server.listener import bind
+from gateway.tasks import Tasks
+from gateway.telemetry.logs import configure_logs
+
+log = structlog.get_logger()
+
+
+def command(
+    path: options.ConfigPath = options.DEFAULT_CONFIG,
+    host: Annotated[str | None, typer.Option(envvar="TOOLWAY_HOST", help="The address to listen on.")] = None,
+    port: Annotated[int | None, typer.Option(help="The port to listen on.")] = None,
+    stdio: Annotated[bool, typer.Option("--stdio", help="Serve one client on stdin and stdout.")] = False,
+    endpoint: options.EndpointName = None,
+    key: options.KeyName = None,
+    params: options.Params = None,
+) -> None:
+    """Run the gateway. It reloads when the config changes, and lets running calls finish when stopped."""
+    if not stdio and (endpoint or key or params):
+        options.fail("--endpoint, --key and --param go with --stdio")
+    config = options.load(path, host="127.0.0.1" if stdio else host, port=port)
+    configure_logs(config.telemetry.log_level, config.telemetry.log_format)
+    if stdio:
+        name = options.pick_endpoint(config, endpoint, values := options.route_values(params))
+        options.endpoint_path(config, name, values)
+        run(_serve(path, config, partial(_on_stdio, name, key, values)))
+        return
+    with _listen(config) as listening:
+        server = config.server.model_copy(update={"port": listening.getsockname()[1]})
+        run(_serve(path, config.model_copy(update={"server": server}), partial(_on_http, listening)))
+
+
+def _listen(config: Config) -> socket.socket:
+    host, port = config.server.host, config.server.port
+    try:
+        return bind(host, port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            options.fail(
+                f"Port {port} is already in use on {host}; stop what uses it, or choose another with --port."
+            )
+        options.fail(f"Cannot listen on {host}:{port}: {error.strerror}")
+
+
+async def _serve(
+    path: Path, config: Config, front: Callable[[Gateway, asyncio.Event], Coroutine[Any, Any, None]]
+) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    stop, reload = asyncio.Event(), asyncio.Event()
+
+    def on_stop() -> None:
+        if stop.is_set() and task:
+            task.cancel()  # A second signal waits for no call.
+        stop.set()
+
+    loop.add_signal_handler(signal.SIGTERM, on_stop)
+    loop.add_signal_handler(signal.SIGINT, on_stop)
+    loop.add_signal_handler(signal.SIGHUP, reload.set)
+    # What was imported lives for ever; the collector need not walk it again and again.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    # The address stays the bound one, so no reload can take auth off a public socket.
+    load = partial(load_config, path, host=config.server.host, port=config.server.port)
+    watching = Tasks()
+    try:
+        async with Gateway(config) as gateway:
+            watching.spawn(gateway.follow(path, load, reload))
+            try:
+                await front(gateway, stop)
+            finally:
+                await watching.cancel()
+    except asyncio.CancelledError:
+        raise typer.Exit(130) from None
+
+
+async def _on_http(listening: socket.socket, gateway: Gateway, stop: asyncio.Event) -> None:
+    async with gateway.serving_http(listening):
+        base = gateway.config.server.base_url
+        for name, endpoint in gateway.config.endpoints.items():
+            log.info("listening", endpoint=name, url=base + endpoint.path, port=gateway.config.server.port)
+        log.info("console", url=f"{base}/console")
+        await stop.wait()
+        log.info("stopping")
+
+
+async def _on_stdio(
+    endpoint: str, key: str | None, values: dict[str, str], gateway: Gateway, stop: asyncio.Event
+) -> None:
+    scope = Scope(await identity_of(gateway, key), endpoint, values)
+    if not gateway.gatekeeper.renew(scope):
+        options.fail(f"The key [{key}] may not use this endpoint with these route values.")
+    async with gateway.serving_stdio(scope) as front:
+        reading = asyncio.create_task(front.read_to_end())
+        reading.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        reading.cancel()

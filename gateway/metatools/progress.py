@@ -1,0 +1,32 @@
+"""One rising scale for a whole batch, from calls that each count in their own way."""
+
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json
+
+
+class BatchProgress:
+    def __init__(self, caller: Caller, calls: int) -> None:
+        self._caller, self._calls = caller, calls
+        self._finished = self._updates = 0
+        self._last = -1.0
+
+    def update(self, params: Json) -> None:
+        if self._calls == 1:
+            self._caller.report_progress(params)
+            return
+        self._updates += 1
+        done, total = params.get("progress"), params.get("total")
+        share = self._updates / (self._updates + 1)
+        if isinstance(done, int | float) and isinstance(total, int | float) and total > 0:
+            share = min(max(done, 0), total) / total * 0.99
+        self._send(self._finished + share, params)
+
+    def call_finished(self) -> None:
+        self._finished, self._updates = self._finished + 1, 0
+        if self._calls > 1 and self._caller.progress_token is not None:
+            self._send(self._finished, {})
+
+    def _send(self, progress: float, params: Json) -> None:
+        if progress > self._last:
+            self._last = progress
+            self._caller.report_progress({**params, "progress": progress, "total": self._calls})

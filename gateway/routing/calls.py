@@ -1,0 +1,142 @@
+"""The one call path. Whatever reaches an upstream on a caller's behalf goes through ``CallPath.send``."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from gateway.access.limits import Limiter
+from gateway.catalog.tools import Tool
+from gateway.protocol import errors
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json, clip, encode
+from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, UpstreamError
+from gateway.protocol.messages import is_error, list_in
+from gateway.protocol.questions import ELICIT
+from gateway.routing.links import ResourceLinks
+from gateway.routing.views import View
+from gateway.store import Store
+from gateway.telemetry.activity import Activity, Outcome
+from gateway.telemetry.redaction import redact
+from gateway.upstreams.calling import Request
+from gateway.upstreams.source import Source
+
+if TYPE_CHECKING:
+    from gateway.telemetry.traces import Tracer
+
+_SHOWN_ARGUMENT_BYTES = 4000
+_NOUNS = {"tools/call": "Tool", "prompts/get": "Prompt"}
+
+
+class CallPath:
+    def __init__(self, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
+        self.links = ResourceLinks(store)
+        self._limiter, self._activity, self._tracer = Limiter(store), activity, tracer
+
+    async def call_tool(self, view: View, tool: Tool, request: Request) -> Json:
+        if tool.confirm:
+            request.direct = False  # A relayed question would end this request, and ask for a second yes.
+            try:
+                await _confirm(request.caller, tool, request.params.get("arguments"))
+            except RpcError:
+                self.record(request.caller, tool.upstream, request.method, tool.name, "refused")
+                raise
+        return await self.send(view, tool.upstream, tool.name, request)
+
+    async def send(self, view: View, upstream: str, name: str, request: Request) -> Json:
+        """Limits, trace, upstream, links, record. ``name`` is what the caller calls the thing."""
+        caller, source = request.caller, view.sources[upstream]
+        identity, limits = caller.scope.identity, source.settings.limits
+        started, held, span = time.perf_counter(), None, None
+        outcome: Outcome = "cancelled"
+        try:
+            if (
+                identity.calls_per_minute
+                or identity.concurrent_calls
+                or limits.calls_per_minute
+                or limits.concurrent_calls
+            ):
+                held = await self._limiter.admit(identity, upstream, limits)
+            if self._tracer:
+                meta, headers = request.params.get("_meta", {}), caller.scope.headers or {}
+                span, request.params["_meta"] = self._tracer.start(request.method, name, meta, headers)
+            try:
+                result = await source.request(request)
+            except RpcError as error:
+                result = await _after_visits(error, source, request)
+            outcome = "tool_error" if is_error(result) else "ok"
+            if source.listing and source.listing.supports("resources"):
+                await self.links.publish(view, caller.scope, upstream, request.method, result)
+            return result
+        except UpstreamError as error:
+            outcome = "unavailable" if isinstance(error, Unavailable) else "unknown"
+            raise _explained(error, f"{_NOUNS.get(request.method, 'Resource')} [{name}]", upstream) from None
+        except RpcError as error:
+            outcome = "refused" if isinstance(error, Refused) else "protocol_error"
+            error.message = redact(error.message)
+            raise
+        finally:
+            if held:
+                self._limiter.release(held)
+            if span and self._tracer:
+                self._tracer.end(span, upstream, outcome)
+            self.record(caller, upstream, request.method, name, outcome, time.perf_counter() - started)
+
+    def record(
+        self, caller: Caller, upstream: str, method: str, name: str, outcome: Outcome, seconds: float = 0
+    ) -> None:
+        scope = caller.scope
+        self._activity.record(
+            scope.identity.name, scope.endpoint, upstream, method, name[:100], outcome, seconds
+        )
+
+
+def _explained(error: UpstreamError, subject: str, upstream: str) -> UpstreamError:
+    reason = redact(error.message)
+    if isinstance(error, Unavailable):
+        return Unavailable(f"{subject} is not available. Its server [{upstream}] is down: {reason}.")
+    return type(error)(f"{subject} gave no answer: {reason}. Its outcome is unknown: it may have run.")
+
+
+async def _confirm(caller: Caller, tool: Tool, arguments: object) -> None:
+    whole = encode(arguments or {}).decode()
+    shown = clip(whole, _SHOWN_ARGUMENT_BYTES)
+    rest = f"... and {len(whole) - len(shown)} more characters" if shown != whole else ""
+    question = {
+        "message": f"Run {tool.name} with {shown}{rest}?",
+        "requestedSchema": {"type": "object", "properties": {}},
+    }
+    try:
+        answer = await caller.ask(ELICIT, question)
+    except CannotAsk:
+        raise Refused(
+            f"Tool [{tool.name}] needs the user's confirmation, and this client cannot ask for it."
+        ) from None
+    except RpcError as error:
+        raise Refused(
+            f"Tool [{tool.name}] was not run, since it was not confirmed: {error.message}"
+        ) from None
+    if answer.get("action") != "accept":
+        raise Refused(f"Tool [{tool.name}] was not run: the user declined.")
+    if caller.stopped:
+        raise Refused(f"Tool [{tool.name}] was not run: the client left, or lost its access.")
+
+
+async def _after_visits(error: RpcError, source: Source, request: Request) -> Json:
+    """A legacy server may answer "visit these pages, then call again". Only legacy clients know that."""
+    caller = request.caller
+    if error.code != errors.URL_ELICITATION_REQUIRED or (request.direct and not caller.modern):
+        raise error
+    visits = [
+        each
+        for each in list_in(error.data if type(error.data) is dict else {}, "elicitations")
+        if type(each) is dict
+    ]
+    try:
+        answers = await asyncio.gather(*(caller.ask(ELICIT, visit) for visit in visits[:10]))
+        if answers and all(answer.get("action") == "accept" for answer in answers):
+            return await source.request(request)
+    except RpcError as second:
+        if second.code not in (errors.URL_ELICITATION_REQUIRED, errors.MISSING_CAPABILITY):
+            raise
+    pages = " ".join(f"{visit.get('message', '')} {visit.get('url', '')}" for visit in visits)
+    raise Refused(f"{error.message} The user must first visit: {pages}")

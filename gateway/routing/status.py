@@ -1,0 +1,39 @@
+"""How the upstreams are doing, for ``toolway check`` and the console."""
+
+from gateway.catalog.listing import Listing
+from gateway.protocol.codec import Json, encode
+from gateway.routing.router import Router
+from gateway.upstreams.source import Source
+
+_WORST_FIRST = ("down", "starting", "ready", "idle")
+
+
+def upstream_status(router: Router) -> list[Json]:
+    """One with route or caller values is ``unused`` until it has a source, and then shows its worst."""
+    return [_status(router, name) for name in router.config.upstreams]
+
+
+def _status(router: Router, name: str) -> Json:
+    settings, sources = router.config.upstreams[name], list(router.pool.sources(name))
+    source: Source | None = min(sources, key=lambda each: _WORST_FIRST.index(each.state), default=None)
+    listing = source.listing if source else None
+    return {
+        "name": name,
+        "transport": "stdio" if settings.command else "http",
+        "state": source.state if source else "unused",
+        "revision": source.version if source else None,
+        "tools": len(listing.tools) if listing else 0,
+        "exposed": sum(tool.exposed for tool in listing.tools) if listing else 0,
+        "withheld": [{"name": each.name, "reason": each.reason} for each in listing.withheld]
+        if listing
+        else [],
+        "bytesSaved": _bytes_saved(listing) if listing else 0,
+        "instances": sum(slot.live for each in sources for slot in each.slots),
+        "error": source.failure if source else None,
+        "lastError": source.last_failure if source else None,
+    }
+
+
+def _bytes_saved(listing: Listing) -> int:
+    """The definitions that a model would carry if the tools were listed directly."""
+    return sum(len(encode(tool.definition)) for tool in listing.tools if not tool.exposed)

@@ -1,0 +1,173 @@
+"""A view: one endpoint as one policy sees it, with its route and caller values filled in."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from weakref import WeakValueDictionary
+
+from gateway.access.policy import Policy
+from gateway.catalog.catalog import Catalog
+from gateway.catalog.tools import Tool
+from gateway.config import Config
+from gateway.config.globs import matcher
+from gateway.metatools.inputs import InvalidInput, Search
+from gateway.protocol.caller import Scope
+from gateway.protocol.errors import Refused
+from gateway.routing.finder import Finder
+from gateway.search import has_terms
+from gateway.upstreams.pool import Pool
+from gateway.upstreams.source import Source
+
+MAX_VIEWS = 2048
+# How long after an upstream began to start a list or a search still waits for it.
+PATIENCE = 8.0
+
+Catalogs = WeakValueDictionary[tuple[object, ...], Catalog]
+
+
+class View:
+    def __init__(self, config: Config, scope: Scope, pool: Pool, finder: Finder, catalogs: Catalogs) -> None:
+        self.config = config
+        self.endpoint = config.endpoints[scope.endpoint]
+        self.settings = config.tool_search_of(self.endpoint)
+        self.policy = Policy(scope.identity)
+        self.sources: dict[str, Source] = {}
+        self.refused: dict[str, str] = {}
+        self.created = time.monotonic()
+        every = config.upstreams_of(self.endpoint)
+        self.upstreams = [name for name in every if self.policy.reaches(name)]
+        for name in every:
+            # One that is running anyway is included even if hidden, so that all policies share an index.
+            if name in self.upstreams or not config.upstreams[name].blanks:
+                try:
+                    self.sources[name] = pool.source(name, scope)
+                except Refused as refusal:
+                    self.refused[name] = refusal.message
+        self._finder, self._catalogs = finder, catalogs
+        self._terms = (scope.endpoint, scope.identity.allow, scope.identity.deny)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        listings = [source.listing for source in self.sources.values() if source.listing]
+        key = (*self._terms, *map(id, listings))
+        catalog = self._catalogs.get(key) or Catalog(listings, self._keeps, self.policy.permits)
+        self._catalogs[key] = catalog
+        return catalog
+
+    def forget_catalog(self) -> None:
+        self.__dict__.pop("catalog", None)
+
+    def _keeps(self, tool: Tool) -> bool:
+        endpoint, path = self.endpoint, f"{tool.upstream}/{tool.original}"
+        return (
+            (tool.read_only or not endpoint.read_only)
+            and bool(matcher(endpoint.include)(path))
+            and not matcher(endpoint.exclude)(path)
+            and self.policy.permits(tool.upstream, tool.original, aliases=[tool.short_name])
+        )
+
+    @cached_property
+    def searched(self) -> dict[str, str]:
+        """The upstreams that are behind the meta-tools, with their descriptions."""
+        settings = self.config.upstreams
+        return {
+            name: settings[name].description for name in self.upstreams if "*" not in settings[name].expose
+        }
+
+    @cached_property
+    def has_meta_tools(self) -> bool:
+        every = self.config.upstreams_of(self.endpoint)
+        return not every or any("*" not in self.config.upstreams[name].expose for name in every)
+
+    async def settle(self, upstreams: Iterable[str] | None = None, patience: float = PATIENCE) -> None:
+        """Wait, briefly, for those that are still on their first attempt."""
+        for name in self.upstreams if upstreams is None else upstreams:
+            if (source := self.sources.get(name)) and not source.settled.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(source.started + patience - time.monotonic()):
+                        await source.settled.wait()
+
+    def unavailable(self) -> dict[str, str]:
+        """The upstreams that cannot be used now, and why."""
+        reasons = {}
+        for name in self.upstreams:
+            source = self.sources.get(name)
+            if source is None:
+                reasons[name] = self.refused[name]
+            elif source.failure or not source.listing:
+                reasons[name] = (
+                    f"Its server [{name}] is down: {source.failure}."
+                    if source.failure
+                    else f"Its server [{name}] is still starting."
+                )
+        return reasons
+
+    async def find(self, query: str, server: str, count: int) -> list[Tool]:
+        upstream = self._upstream_called(server) if server else ""
+        await self.settle([upstream] if upstream else self.searched)
+        catalog = self.catalog
+        if not has_terms(query):
+            return [tool for tool in catalog.searchable if upstream in ("", tool.upstream)][:count]
+        return (await self._finder.shelf(catalog)).rank(catalog, query, upstream, count)
+
+    def _upstream_called(self, server: str) -> str:
+        names = {self.config.prefix_of(name).lower(): name for name in self.upstreams}
+        names |= {name.lower(): name for name in self.upstreams}
+        if server not in self.upstreams and server.lower() not in names:
+            raise InvalidInput(
+                f"server: there is none named [{server[:50]}]; there are {', '.join(self.searched)}",
+                Search.shape,
+            )
+        return server if server in self.upstreams else names[server.lower()]
+
+    async def warm_up(self) -> None:
+        if self.catalog.searchable:
+            await self._finder.shelf(self.catalog)
+
+
+class Views:
+    """A call finds its view in one look-up, however many upstreams there are."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._finders = {"hybrid": Finder("hybrid"), "keyword": Finder("keyword")}
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._views: dict[tuple[object, ...], View] = {}
+        self._catalogs: Catalogs = WeakValueDictionary()
+        self._with_blanks = {
+            name: [each for each in config.upstreams_of(endpoint) if config.upstreams[each].blanks]
+            for name, endpoint in config.endpoints.items()
+        }
+
+    def of(self, scope: Scope) -> View:
+        if (with_blanks := self._with_blanks.get(scope.endpoint)) is None:
+            raise Refused("This endpoint has been removed.")
+        key: tuple[object, ...] = (scope.endpoint, scope.identity.allow, scope.identity.deny)
+        if with_blanks:
+            key += tuple(self._source_key(name, scope) for name in with_blanks)
+        view = self._views.get(key)
+        if view is None or (view.refused and time.monotonic() - view.created > 1):
+            ranking = self._config.tool_search_of(self._config.endpoints[scope.endpoint]).ranking
+            view = self._views[key] = View(
+                self._config, scope, self._pool, self._finders[ranking], self._catalogs
+            )
+            if len(self._views) > MAX_VIEWS:
+                del self._views[next(iter(self._views))]
+        return view
+
+    def _source_key(self, upstream: str, scope: Scope) -> object:
+        try:
+            return self._pool.key_of(upstream, scope)
+        except Refused as refusal:
+            return refusal.message
+
+    def changed(self, source: Source) -> None:
+        for key, view in list(self._views.items()):
+            if view.sources.get(source.name) is source:
+                view.forget_catalog()
+                if source.closed:
+                    del self._views[key]

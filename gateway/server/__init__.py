@@ -1,0 +1,1 @@
+"""The fronts, HTTP and stdio: framing, eras, streams and health. Knows nothing of upstreams."""

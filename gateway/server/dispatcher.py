@@ -1,0 +1,290 @@
+"""From a client's message to its response, the same for every front."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import structlog
+
+from gateway.access.identity import Gatekeeper
+from gateway.config import Config
+from gateway.protocol import errors, messages
+from gateway.protocol import headers as mcp
+from gateway.protocol.caller import Scope
+from gateway.protocol.codec import Json
+from gateway.protocol.errors import InvalidParams, RpcError
+from gateway.protocol.messages import (
+    IDENTIFICATION,
+    LIST_CHANGED,
+    SUBSCRIPTION_KEY,
+    Message,
+    list_in,
+    object_in,
+)
+from gateway.protocol.questions import CAPABILITY_OF
+from gateway.protocol.revisions import (
+    LEGACY,
+    MAY_ASK,
+    MODERN,
+    SUPPORTED,
+    WITH_ARRAYS,
+    adapt_error,
+    adapt_result,
+)
+from gateway.protocol.sessions import new_session, read_session
+from gateway.routing.router import Router
+from gateway.server.asking import LegacyQuestions
+from gateway.server.eras import BadRequest, is_modern, meta_of, modern_terms, onward
+from gateway.server.exchange import Exchange, Sink
+from gateway.server.forwarding import Forwarding
+from gateway.server.parking import Parking, Retry
+from gateway.server.replicas import EVERYONE, Replicas
+from gateway.server.sessions import Sessions
+from gateway.store import Store, StoreError
+
+log = structlog.get_logger()
+
+Method = Callable[[Exchange, Json], Awaitable[Json]]
+
+_ASKABLE = frozenset(CAPABILITY_OF.values())
+_MODERN_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
+
+
+class Answer(NamedTuple):
+    message: Json | list[Json] | None  # None for a notification, and for a cancelled request.
+    status: int = 200
+
+
+ACCEPTED = Answer(None, 202)
+
+
+def refusal(error: BadRequest) -> Answer:
+    return Answer(messages.error_response(None, error.body()), error.status)
+
+
+class Dispatcher:
+    def __init__(self, router: Router, gatekeeper: Gatekeeper, store: Store) -> None:
+        self._router, self._gatekeeper = router, gatekeeper
+        self.replicas = replicas = Replicas(store)
+        self._parking, self._questions = Parking(replicas), LegacyQuestions(replicas)
+        self._forwarding = Forwarding(replicas, self._parking)
+        self.sessions = sessions = Sessions(router, store, replicas)
+        self.open: dict[Exchange, messages.RequestId | None] = {}
+        self.draining = False
+        self._by_session: dict[tuple[object, ...], list[Exchange]] = {}
+        replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
+        self._modern_methods: dict[str, Method] = {
+            "server/discover": self._discover,
+            "subscriptions/listen": self._listen,
+        }
+        self._legacy_methods: dict[str, Method] = {
+            "initialize": self._initialize,
+            "ping": self._ping,
+            "logging/setLevel": sessions.set_level,
+            "resources/subscribe": sessions.subscribe,
+            "resources/unsubscribe": sessions.unsubscribe,
+        }
+
+    def configure(self, config: Config) -> None:
+        """What is in flight follows the new settings too: a revoked caller starts no further call."""
+        self._parking.settings, self._questions.timeout = config.questions, config.questions.timeout
+        self.max_requests = config.server.max_requests
+        for exchange in [*self.open, *self._parking.exchanges()]:
+            if not self._gatekeeper.renew(exchange.scope):
+                exchange.stop()
+
+    async def serve_array(self, array: list[Message], scope: Scope, sink: Sink) -> Answer:
+        try:
+            version = (await self.legacy_exchange(scope, sink)).version
+            if version != WITH_ARRAYS or any(is_modern(meta_of(each), scope.headers) for each in array):
+                raise BadRequest(
+                    errors.INVALID_REQUEST, f"Only revision {WITH_ARRAYS} has arrays of messages."
+                )
+        except BadRequest as error:
+            return refusal(error)
+        answers = await asyncio.gather(*(self.serve(message, scope, sink) for message in array))
+        responses = [answer.message for answer in answers if isinstance(answer.message, dict)]
+        return Answer(responses) if responses else ACCEPTED
+
+    async def serve(self, message: Message, scope: Scope, sink: Sink) -> Answer:
+        method, params, version = message.method, message.params or {}, MODERN
+        try:
+            meta = meta_of(message)
+            if not is_modern(meta, scope.headers):
+                version = LEGACY[0]
+                exchange = await self.legacy_exchange(scope, sink, fresh=method == "initialize")
+            elif method and message.id is not None:
+                capabilities, level = modern_terms(method, params, meta, scope.headers)
+                exchange = Exchange(scope, sink, MODERN, capabilities, self._parking.ask)
+                exchange.log_level = level
+                exchange.session = None if scope.headers is not None else sink.session
+            if method is None or message.id is None:
+                await self._receive(message, scope, sink.session)
+                return ACCEPTED
+            if type(token := meta.get("progressToken")) in (str, int):
+                exchange.progress_token = token
+            result = await self._run(exchange, message.id, method, onward(params, meta))
+            if result is None:
+                return Answer(None)
+            return Answer(messages.response(message.id, adapt_result(method, result, exchange.version)))
+        except RpcError as error:
+            failure = error
+        except StoreError as error:
+            failure = RpcError(errors.INTERNAL_ERROR, str(error))
+        except Exception:
+            log.exception("request.failed", method=str(method)[:100])
+            failure = RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log has the details.")
+        status = _MODERN_STATUS.get(failure.code, 200) if version == MODERN else 200
+        status = failure.status if isinstance(failure, BadRequest) else status
+        return Answer(
+            messages.error_response(message.id if method else None, adapt_error(failure, version)), status
+        )
+
+    async def legacy_exchange(self, scope: Scope, sink: Sink, *, fresh: bool = False) -> Exchange:
+        """A request without a session is served too, as one from a client that can be asked nothing."""
+        if fresh or sink.session is None:
+            version = (scope.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip()
+            return Exchange(scope, sink, version, {}, self._questions.ask)
+        terms, record = read_session(sink.session), await self.sessions.record(scope, sink.session)
+        if terms is None or record.ended:
+            raise BadRequest(
+                errors.INVALID_REQUEST, "This session is not known; send `initialize` again.", status=404
+            )
+        exchange = Exchange(scope, sink, *terms, self._questions.ask)
+        exchange.session, exchange.log_level = sink.session, record.log_level
+        return exchange
+
+    async def _run(
+        self, exchange: Exchange, request_id: messages.RequestId, method: str, params: Json
+    ) -> Json | None:
+        """Inline, in the front's own task. None if the client cancelled it."""
+        # Without a session, nothing tells one client's id from another's.
+        key = (*exchange.scope.owner, exchange.session, request_id) if exchange.session else None
+        self._admit(exchange, request_id)
+        if key:
+            self._by_session.setdefault(key, []).append(exchange)
+        try:
+            if own := (self._modern_methods if exchange.modern else self._legacy_methods).get(method):
+                return await own(exchange, params)
+            if exchange.modern and method in MAY_ASK:
+                if "requestState" in params and (owner := self.replicas.owner_of(params["requestState"])):
+                    retry = Retry(
+                        exchange.scope.owner, method, params, exchange.progress_token, exchange.log_level
+                    )
+                    return await self._forwarding.resume(owner, retry, exchange.sink)
+                if not _ASKABLE.isdisjoint(exchange.capabilities):
+                    return await self._parking.run(
+                        exchange, method, params, self._router.handle(exchange, method, params)
+                    )
+            return await self._router.handle(exchange, method, params)
+        except asyncio.CancelledError:
+            if not exchange.cancelled or (exchange.task and exchange.task.uncancel()):
+                raise
+            return None
+        finally:
+            del self.open[exchange]
+            exchange.detach()
+            if key:
+                self._by_session[key].remove(exchange)
+                if not self._by_session[key]:
+                    del self._by_session[key]
+
+    def _admit(self, exchange: Exchange, request_id: messages.RequestId | None) -> None:
+        if len(self.open) >= self.max_requests:
+            message = (
+                f"The gateway has {self.max_requests} requests open (`server.max_requests`). Retry in 1 s."
+            )
+            raise BadRequest(errors.LIMIT_REACHED, message, {"retryAfter": 1}, status=503)
+        self.open[exchange] = request_id
+        exchange.attach()
+
+    async def _receive(self, message: Message, scope: Scope, session: str | None) -> None:
+        """A notification, or the answer to a question."""
+        if message.method is None:
+            await self._questions.answer(scope.identity.id, session, message)
+        elif message.method == messages.CANCELLED:
+            key = (*scope.owner, session, request_id := (message.params or {}).get("requestId"))
+            if session and type(request_id) in (str, int) and not self._cancel(key):
+                self.replicas.post(EVERYONE, "cancel", {"key": key})
+        elif (
+            message.method in MAY_ASK
+            or message.method in self._legacy_methods
+            or message.method.endswith("/list")
+        ):
+            raise BadRequest(errors.INVALID_REQUEST, "A request needs an id, a string or an integer.")
+
+    def _cancel(self, key: tuple[object, ...]) -> bool:
+        exchanges = self._by_session.get(key, ())
+        if len(exchanges) == 1:  # Some clients use one id for several calls; then none is cancelled.
+            exchanges[0].cancel()
+        return bool(exchanges)
+
+    async def _initialize(self, exchange: Exchange, params: Json) -> Json:
+        version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
+        description = await self._router.describe(exchange.scope)
+        exchange.sink.begin_session(new_session(version, object_in(params, "capabilities")))
+        return {"protocolVersion": version, "serverInfo": IDENTIFICATION, **description}
+
+    async def _ping(self, exchange: Exchange, params: Json) -> Json:
+        return {}
+
+    async def _discover(self, exchange: Exchange, params: Json) -> Json:
+        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.scope)}
+
+    async def _listen(self, exchange: Exchange, params: Json) -> Json:
+        if type(params.get("notifications")) is not dict:
+            raise InvalidParams("`notifications` must be an object.")
+        wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: self.open[exchange]}}
+        kinds = [kind for kind in LIST_CHANGED if wanted.get(f"{kind}ListChanged") is True]
+        early: list[tuple[str, Json]] | None = []  # The acknowledgement must come first.
+
+        def notify(method: str, params: Json) -> None:
+            if early is None:
+                exchange.notify(method, {**params, **tag})
+            elif (method, params) not in early:
+                early.append((method, params))
+
+        with self._router.listen(exchange, kinds, notify) as listener:
+            accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
+            uris = [uri for uri in list_in(wanted, "resourceSubscriptions") if type(uri) is str]
+            if held := await listener.subscribe(uris):
+                accepted["resourceSubscriptions"] = held
+            waiting, early = early or [], None
+            for each in [(messages.ACKNOWLEDGED, {"notifications": accepted}), *waiting]:
+                notify(*each)
+            await self._stay_open(exchange)
+        return tag
+
+    async def stream_session(self, exchange: Exchange, on_open: Callable[[], None]) -> None:
+        """A legacy session's own stream, until the client or the gateway ends it."""
+        self._admit(exchange, None)
+        try:
+            async with self.sessions.stream(exchange):
+                on_open()
+                await self._stay_open(exchange)
+        finally:
+            del self.open[exchange]
+            exchange.detach()
+
+    async def _stay_open(self, exchange: Exchange) -> None:
+        expires_at = exchange.scope.identity.expires_at
+        await exchange.stay_open(0 if self.draining else expires_at and expires_at - time.time())
+
+    async def drain(self) -> None:
+        """End the streams, and wait for the requests. A parked one can only go on through another replica."""
+        self.draining = True
+        for exchange in self.open:
+            if exchange.is_stream:
+                exchange.stop()
+        while self.open or (self.replicas.several and self._parking.exchanges()):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await self._forwarding.tasks.finish()
+        await self.replicas.flush()
+
+    async def close(self) -> None:
+        for exchange in self.open:
+            exchange.cancel()
+        await self._forwarding.tasks.cancel()
+        await self.sessions.tasks.cancel()
+        await self._parking.close()

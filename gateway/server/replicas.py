@@ -1,0 +1,66 @@
+"""Messages between replicas. What is in flight has an id that names its owner, and others forward to it."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+import structlog
+
+from gateway.protocol.codec import Json, encode, parse
+from gateway.store import Store, StoreError
+
+log = structlog.get_logger()
+
+EVERYONE = "all"
+MAX_QUEUED = 10_000
+
+
+class Replicas:
+    def __init__(self, store: Store) -> None:
+        self.name = secrets.token_hex(6)
+        self.several = store.shared
+        self.handlers: dict[str, Callable[[Json], object]] = {}
+        self._store = store
+        self._queue: asyncio.Queue[tuple[str, str, Json]] = asyncio.Queue(MAX_QUEUED)
+
+    def new_id(self) -> str:
+        return f"toolway.{self.name}.{secrets.token_urlsafe(18)}"
+
+    @staticmethod
+    def owner_of(an_id: object) -> str | None:
+        """None if no gateway made this id."""
+        parts = an_id.split(".") if isinstance(an_id, str) and len(an_id) < 100 else []
+        return parts[1] if len(parts) == 3 and parts[0] == "toolway" else None
+
+    async def send(self, replica: str, kind: str, body: Json) -> bool:
+        """Whether anyone was listening. Raises ``StoreError``."""
+        return bool(await self._store.publish(f"replica:{replica}", encode([self.name, kind, body])))
+
+    def post(self, replica: str, kind: str, body: Json) -> None:
+        """Send without waiting, in order."""
+        if self.several:
+            with suppress(asyncio.QueueFull):
+                self._queue.put_nowait((replica, kind, body))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(
+                self._store.listen([f"replica:{self.name}", f"replica:{EVERYONE}"], self._receive)
+            )
+            while True:
+                message = await self._queue.get()
+                with suppress(StoreError):
+                    await self.send(*message)
+                self._queue.task_done()
+
+    async def flush(self) -> None:
+        await self._queue.join()
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            sender, kind, body = parse(data)
+            if sender != self.name and kind in self.handlers:
+                self.handlers[kind]({**body, "sender": sender})
+        except Exception:
+            log.exception("replica.message_failed")

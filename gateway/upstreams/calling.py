@@ -1,0 +1,129 @@
+"""A caller's request on a link, in the form that the link's era needs."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol import messages
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json, value_of
+from gateway.protocol.errors import InvalidParams, OutcomeUnknown, RpcError, Unavailable
+from gateway.protocol.headers import PARAM, Marks, param_headers
+from gateway.protocol.messages import IDENTIFICATION, LOG_LEVELS, object_in
+from gateway.protocol.revisions import MODERN, drop_server_info
+from gateway.upstreams.link import Link
+from gateway.upstreams.questions import answer_question, answers_itself, declared_capabilities
+from gateway.upstreams.transport import NO_HEADERS, OnProgress
+
+MAX_ROUNDS = 20
+RESUMING = ("requestState", "inputResponses")
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    params: Json  # Under the upstream's own names, and without the ``_meta`` keys of the client's hop.
+    caller: Caller
+    on_progress: OnProgress
+    marks: Marks = field(default_factory=dict)
+    # Whether the caller made this very request, and so can take an ``input_required`` result as it is.
+    direct: bool = True
+
+
+def modern_meta(settings: UpstreamSettings, caller: Caller | None) -> Json:
+    meta = {
+        messages.VERSION_KEY: MODERN,
+        messages.CAPABILITIES_KEY: declared_capabilities(settings, caller.capabilities if caller else None),
+        messages.CLIENT_INFO_KEY: IDENTIFICATION,
+    }
+    if caller and caller.log_level:
+        meta[messages.LOG_LEVEL_KEY] = caller.log_level
+    return meta
+
+
+async def send(link: Link, request: Request) -> Json:
+    caller, params, modern = request.caller, request.params, link.modern
+    relays = modern and caller.modern and request.direct
+    if not relays and ("requestState" in params or "inputResponses" in params):
+        raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
+    headers = _headers(link, request) if link.settings.url else NO_HEADERS
+    if not modern:
+        if caller.log_level or link.wants_roots:
+            await _prepare_legacy(link, caller)
+        params = {**params, "_meta": {**params.get("_meta", {})}}
+        return await link.request(request.method, params, caller, request.on_progress, headers)
+
+    params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.settings, caller)}}
+    for earlier_rounds in range(MAX_ROUNDS):
+        try:
+            result = await link.request(request.method, params, caller, request.on_progress, headers)
+        except Unavailable as error:  # Part of the call has run by now, so it must not begin again.
+            raise OutcomeUnknown(error.message) if earlier_rounds else error from None
+        if "_meta" in result:
+            drop_server_info(result)
+        kind = value_of(result.pop("resultType", "complete"))
+        if kind == "complete":
+            return result
+        if kind != "input_required":
+            raise OutcomeUnknown(f"it sent a kind of result that was not agreed, {str(kind)[:40]}")
+        questions = {
+            key: object_in(asked, key) for asked in [object_in(result, "inputRequests")] for key in asked
+        }
+        if relays and not any(
+            answers_itself(link.settings, each.get("method")) for each in questions.values()
+        ):
+            return {**result, "resultType": kind}
+        params = {key: value for key, value in params.items() if key not in RESUMING}
+        if "requestState" in result:
+            params["requestState"] = result["requestState"]
+        if questions:
+            params["inputResponses"] = await _answers(link.settings, questions, caller)
+    raise OutcomeUnknown(f"it was still asking questions after {MAX_ROUNDS} rounds")
+
+
+async def _answers(settings: UpstreamSettings, questions: dict[str, Json], caller: Caller) -> Json:
+    """All are asked at once, so that they cost a modern client one round."""
+    asking = [
+        asyncio.ensure_future(
+            answer_question(settings, str(each.get("method")), object_in(each, "params"), caller)
+        )
+        for each in questions.values()
+    ]
+    try:
+        return dict(zip(questions, await asyncio.gather(*asking), strict=True))
+    finally:
+        for task in asking:
+            task.cancel()
+
+
+def _headers(link: Link, request: Request) -> Mapping[str, str]:
+    """Built afresh: nothing of the caller's request goes on unless it is named here."""
+    received = request.caller.scope.headers or NO_HEADERS
+    headers = {name: received[name] for name in link.settings.forward_headers if name in received}
+    if link.modern and request.method == "tools/call":
+        if request.direct and request.caller.modern:
+            ours = {name.lower() for name in request.marks}
+            for name in received:
+                if name[: len(PARAM)].title() == PARAM and name.lower() not in ours:
+                    headers[name] = received[name]
+        if request.marks:
+            headers |= param_headers(request.marks, request.params.get("arguments"))
+    return headers
+
+
+async def _prepare_legacy(link: Link, caller: Caller) -> None:
+    """A session has one log level, the lowest that anyone wants; ``Caller.relay`` filters the rest."""
+    level = caller.log_level
+    if (
+        level
+        and "logging" in link.capabilities
+        and link.log_level not in LOG_LEVELS[: LOG_LEVELS.index(level) + 1]
+    ):
+        link.log_level = level
+        with suppress(RpcError):
+            await link.request("logging/setLevel", {"level": level}, caller)
+    if link.wants_roots and link.settings.roots == "client" and "roots" in caller.capabilities:
+        link.wants_roots = False
+        await link.post(messages.notification("notifications/roots/list_changed", {}))

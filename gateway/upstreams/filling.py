@@ -1,0 +1,66 @@
+"""Filling an upstream's blanks with route and caller values, which are only ever data."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from gateway.config.endpoint import unsafe_because
+from gateway.config.upstream import UpstreamSettings
+from gateway.config.variables import fill
+from gateway.protocol.caller import Identity, Scope
+from gateway.protocol.errors import Refused
+
+CALLER_DIR = "caller.dir"
+
+
+def values_for(settings: UpstreamSettings, scope: Scope, state_dir: Path) -> dict[str, str]:
+    return {blank: _value(blank, scope, state_dir) for blank in settings.blanks}
+
+
+def _value(blank: str, scope: Scope, state_dir: Path) -> str:
+    if blank == CALLER_DIR:
+        return str(state_dir / "callers" / _folder_name(scope.identity))
+    kind, _, name = blank.partition(".")
+    if kind == "route":
+        values = [scope.route[name]] if name in scope.route else []
+    else:
+        values = [scope.identity.name] if name == "name" else scope.identity.claim(name)
+    if len(values) != 1:
+        raise Refused(f"It needs one value for ${{{blank}}}, and this caller has {len(values) or 'none'}.")
+    if reason := unsafe_because(values[0]):
+        raise Refused(f"The value of ${{{blank}}} {reason}.")
+    return values[0]
+
+
+def _folder_name(identity: Identity) -> str:
+    """Readable, and distinct even where names differ only in case. A token's name may change; its id not."""
+    readable = re.sub(r"[^A-Za-z0-9]+", "-", identity.id[-32:]).strip("-") or identity.name
+    return f"{readable}-{hashlib.sha256(identity.id.encode()).hexdigest()[:16]}"
+
+
+def filled(settings: UpstreamSettings, values: Mapping[str, str]) -> UpstreamSettings:
+    if not values:
+        return settings
+    if CALLER_DIR in values:
+        try:
+            Path(values[CALLER_DIR]).parent.mkdir(0o700, parents=True, exist_ok=True)
+            Path(values[CALLER_DIR]).mkdir(0o700, exist_ok=True)
+        except OSError as error:
+            raise Refused(f"The caller's folder cannot be made in `state_dir`: {error.strerror}.") from None
+
+    def text(template: str) -> str:
+        return fill(template, values.__getitem__)
+
+    # ``cwd`` was joined to the config's folder before its blank was known to be an absolute path.
+    _, own_folder, below = str(settings.cwd).partition(f"\0{CALLER_DIR}\0")
+    changes = {
+        "url": settings.url and fill(settings.url, lambda blank: quote(values[blank], safe="")),
+        "cwd": Path(text(own_folder + below if own_folder else str(settings.cwd))),
+        "args": tuple(map(text, settings.args)),
+        "env": {name: text(value) for name, value in settings.env.items()},
+        "headers": {name: text(value) for name, value in settings.headers.items()},
+        "roots": settings.roots if settings.roots == "client" else tuple(map(text, settings.roots)),
+    }
+    return settings.model_copy(update=changes)

@@ -1,0 +1,282 @@
+"""One live connection to an upstream: pairs requests with replies, and sends all else where it belongs."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import structlog
+from msgspec import Raw
+
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol import errors, messages
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json, MalformedJson, decode, decode_leniently, decoder
+from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, UpstreamError
+from gateway.protocol.framing import Oversized
+from gateway.protocol.messages import MESSAGE, Message, RequestId, object_in
+from gateway.protocol.questions import LIST_ROOTS
+from gateway.protocol.revisions import MODERN
+from gateway.tasks import Tasks
+from gateway.upstreams.questions import answer_question
+from gateway.upstreams.transport import NO_HEADERS, OnProgress, Pending, Transport
+
+log = structlog.get_logger()
+
+MAX_REQUEST_SECONDS = 3600
+MAX_QUESTIONS = 100
+# How long a cancelled or timed-out call is taken to be still running.
+ABANDONED_SECONDS = 300
+
+_ARRAY = decoder(list[Raw])
+
+
+class Link:
+    def __init__(
+        self, name: str, settings: UpstreamSettings, transport: Transport, on_change: Callable[[], None]
+    ) -> None:
+        self.name, self.settings, self.transport, self.on_change = name, settings, transport, on_change
+        transport.receiver = self
+        self.version = self.instructions = ""
+        self.capabilities: Json = {}
+        self.log_level: str | None = None
+        self.shared = False  # Whether other replicas use the same session.
+        self.wants_roots = False  # It asked for the client's roots when no client was calling.
+        self.watchers: dict[str, Callable[[Json], None]] = {}
+        self.failure: str | None = None
+        self.rejected = False
+        self.ended = asyncio.Event()
+        self.tasks = Tasks()
+        self._loop = asyncio.get_running_loop()
+        self._ids = itertools.count(1)
+        self._pending: dict[RequestId | None, Pending] = {}
+        self._questions: dict[RequestId, tuple[Pending | None, asyncio.Task[None]]] = {}
+        self._abandoned: dict[tuple[str, str | None], float] = {}
+
+    @property
+    def modern(self) -> bool:
+        return self.version == MODERN
+
+    def share(self) -> None:
+        """Other replicas number their requests in this session too, so start far from them."""
+        self.shared = True
+        self._ids = itertools.count(secrets.randbelow(2**52))
+
+    async def request(
+        self,
+        method: str,
+        params: Json,
+        caller: Caller | None = None,
+        on_progress: OnProgress | None = None,
+        headers: Mapping[str, str] = NO_HEADERS,
+        on_acknowledged: Callable[[], None] | None = None,
+    ) -> Json:
+        """Only a caller's request has a timeout here. It is cancelled upstream when its task is."""
+        if self.failure:
+            raise Rejected(self.failure)
+        request_id = next(self._ids)
+        if on_progress:
+            params["_meta"]["progressToken"] = request_id
+        timer = asyncio.timeout_at(self._deadline(caller))
+        pending = Pending(request_id, self._loop.create_future(), timer, caller, on_progress, on_acknowledged)
+        self._pending[request_id] = pending
+        try:
+            async with timer:
+                await self.transport.send(messages.request(request_id, method, params), headers, pending)
+                outcome = await pending.reply
+        except RpcError as error:
+            outcome = error
+        except TimeoutError:
+            self._abandon(pending)
+            raise OutcomeUnknown(self._why_it_timed_out(caller)) from None
+        except asyncio.CancelledError:
+            self._abandon(pending)
+            raise
+        finally:
+            del self._pending[request_id]
+            if pending.questions:
+                self._drop_questions(pending)
+        if not isinstance(outcome, RpcError):
+            return outcome
+        if isinstance(outcome, OutcomeUnknown):
+            self._abandon(pending)
+        elif outcome.code == errors.UNSUPPORTED_VERSION:
+            outcome = Rejected(f"it refuses this protocol version: {outcome.message}")
+        raise outcome
+
+    def _deadline(self, caller: Caller | None) -> float | None:
+        if caller is None:
+            return None
+        timeout = self.settings.timeout
+        return min(self._loop.time() + timeout, caller.started + max(MAX_REQUEST_SECONDS, timeout))
+
+    def _why_it_timed_out(self, caller: Caller | None) -> str:
+        if (self._deadline(caller) or 0) <= self._loop.time() + 0.01:
+            return "the request timed out at its limit of an hour"
+        return f"it timed out after {self.settings.timeout:g} s of silence"
+
+    def _restart_timer(self, pending: Pending) -> None:
+        if pending.id in self._pending and not pending.timer.expired():
+            pending.timer.reschedule(None if pending.questions else self._deadline(pending.caller))
+
+    def _abandon(self, pending: Pending) -> None:
+        if caller := pending.caller:
+            self._abandoned.pop(who := (caller.scope.identity.id, caller.session), None)
+            self._abandoned[who] = self._loop.time()
+            if len(self._abandoned) > 2:  # Two are enough to show that someone else's call may be running.
+                del self._abandoned[next(iter(self._abandoned))]
+        # On modern HTTP, closing the request's stream was the cancellation.
+        if self.version and not self.failure and not (self.modern and self.transport.has_streams):
+            self.tasks.spawn(self.post(messages.notification(messages.CANCELLED, {"requestId": pending.id})))
+
+    async def post(self, message: Json) -> None:
+        """Send a message that has no reply. If it is lost, the next request will find out why."""
+        with suppress(RpcError, TimeoutError):
+            async with asyncio.timeout(10):
+                await self.transport.send(message, NO_HEADERS, None)
+
+    def receive(self, data: bytes, during: Pending | None = None) -> None:
+        if type(data) is Oversized:
+            limit = self.settings.max_message_bytes
+            return self._unreadable(data, during, f"it is larger than `max_message_bytes` ({limit})")
+        try:
+            message = decode_leniently(data, MESSAGE, nan_as_null=True)
+        except MalformedJson as error:
+            return self._unreadable(data, during, str(error))
+        if message.method is None:
+            self._on_reply(message, during)
+        elif message.jsonrpc != "2.0":
+            log.debug("upstream.noise", upstream=self.name, bytes=len(data))
+        elif message.id is None:
+            self._on_notification(message.method, message.params or {}, during)
+        else:
+            self._on_question(message.id, message.method, message.params or {}, during)
+        return None
+
+    def _unreadable(self, data: bytes, during: Pending | None, why: str) -> None:
+        if data.startswith(b"[{"):  # 2025-03-26 allows an array of messages.
+            with suppress(MalformedJson):
+                for item in decode(data, _ARRAY):
+                    self.receive(bytes(item), during)
+                return
+        pending = self._pending.get(messages.salvage_id(data))
+        if pending and during in (None, pending):
+            pending.settle(OutcomeUnknown(f"its answer cannot be read: {why}"))
+        elif data.strip():
+            log.debug("upstream.noise", upstream=self.name, bytes=len(data))
+
+    def _on_reply(self, message: Message, during: Pending | None) -> None:
+        pending = during if message.id is None and message.error else self._pending.get(message.id)
+        if pending is None or (during and during is not pending):
+            return
+        if message.error is not None:
+            pending.settle(RpcError.of(message.error))
+        elif message.result is not None:
+            pending.settle(message.result)
+        elif message.jsonrpc:
+            pending.settle(OutcomeUnknown("its answer has neither a result nor an error"))
+
+    def _on_notification(self, method: str, params: Json, during: Pending | None) -> None:
+        if method == messages.PROGRESS:
+            pending = self._named(params.get("progressToken"))
+            if pending and pending.on_progress and not pending.reply.done():
+                self._restart_timer(pending)
+                pending.on_progress(params)
+        elif method in messages.LIST_CHANGED.values():
+            self.on_change()
+        elif method == messages.RESOURCE_UPDATED:
+            uri = str(params.get("uri"))
+            for watched, on_update in self.watchers.items():
+                if uri == watched or uri.startswith(watched.rstrip("/") + "/"):
+                    on_update(params)
+        elif method == messages.ACKNOWLEDGED:
+            pending = during or self._named(object_in(params, "_meta").get(messages.SUBSCRIPTION_KEY))
+            if pending and pending.on_acknowledged:
+                pending.on_acknowledged()
+        elif method == messages.CANCELLED:
+            self._on_cancelled(params.get("requestId"))
+        elif (pending := during or self._only_call()) and pending.caller and not pending.reply.done():
+            pending.caller.relay(method, params)
+        else:
+            log.debug("upstream.notification", upstream=self.name, method=method[:100])
+
+    def _named(self, request_id: object) -> Pending | None:
+        return self._pending.get(request_id) if type(request_id) is int else None
+
+    def _on_cancelled(self, request_id: object) -> None:
+        if isinstance(request_id, int | str) and request_id in self._questions:
+            self._questions[request_id][1].cancel()
+        elif (pending := self._named(request_id)) and pending.on_acknowledged:
+            pending.settle({})  # A modern server ends a subscription this way.
+
+    def _only_call(self) -> Pending | None:
+        """The call that a message without a request's name must belong to, if that is certain."""
+        running = (each for each in self._pending.values() if each.caller and not each.reply.done())
+        calls = list(itertools.islice(running, 2))
+        if len(calls) != 1 or self.shared or (caller := calls[0].caller) is None:
+            return None
+        recently, who = self._loop.time() - ABANDONED_SECONDS, (caller.scope.identity.id, caller.session)
+        return (
+            None if any(at > recently and other != who for other, at in self._abandoned.items()) else calls[0]
+        )
+
+    def _on_question(self, question_id: RequestId, method: str, params: Json, during: Pending | None) -> None:
+        if len(self._questions) >= MAX_QUESTIONS or question_id in self._questions:
+            return
+        pending = during or self._only_call()
+        if method == LIST_ROOTS and not (pending and pending.caller):
+            self.wants_roots = True
+
+        def finished(_: object) -> None:
+            del self._questions[question_id]
+            if pending:
+                pending.questions -= 1
+                self._restart_timer(pending)
+
+        task = self.tasks.spawn(
+            self._answer(question_id, method, params, pending.caller if pending else None)
+        )
+        task.add_done_callback(finished)
+        self._questions[question_id] = (pending, task)
+        if pending:
+            pending.questions += 1
+            self._restart_timer(pending)
+
+    async def _answer(self, question_id: RequestId, method: str, params: Json, caller: Caller | None) -> None:
+        try:
+            reply = messages.response(
+                question_id, await answer_question(self.settings, method, params, caller)
+            )
+        except RpcError as error:
+            reply = messages.error_response(question_id, error.body())
+        await self.post(reply)
+
+    def _drop_questions(self, ended: Pending) -> None:
+        for question_id, (pending, task) in self._questions.items():
+            if pending is ended and task.cancel():
+                refusal = RpcError(errors.REFUSED, "The call that this question belongs to has ended.")
+                self.tasks.spawn(self.post(messages.error_response(question_id, refusal.body())))
+
+    def retire(self, reason: str) -> None:
+        """Take no further request. Those that have their own streams still get their answers."""
+        self.failure = self.failure or reason
+        self.ended.set()
+
+    def reject(self, reason: str) -> None:
+        """The upstream no longer knows this link, so there is no session left to end."""
+        self.rejected = self.rejected or not self.failure
+        self.retire(reason)
+
+    def lost(self, reason: str) -> None:
+        self.retire(reason)
+        error: UpstreamError = OutcomeUnknown(reason)
+        for pending in self._pending.values():
+            pending.settle(error)
+
+    async def close(self) -> None:
+        self.retire("it was stopped")
+        await self.tasks.cancel()
+        await self.transport.close()
+        if not (self.shared or self.rejected):
+            await self.transport.end_session()

@@ -1,0 +1,129 @@
+"""Every source of every upstream: started from the config or on first use, capped, and stopped when idle."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from gateway.catalog.listing import build_listing
+from gateway.catalog.pins import Pins
+from gateway.config import Config
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol.caller import Scope
+from gateway.store import Store
+from gateway.tasks import Tasks
+from gateway.upstreams.filling import filled, values_for
+from gateway.upstreams.source import Source, Surroundings, at_capacity
+
+SWEEP_INTERVAL = 0.5
+MAX_RESETS = 10_000
+
+# Changing these takes no restart, so it costs nobody their state.
+_SHAPING = {
+    *("description", "prefix", "include", "exclude", "expose", "confirm", "read_only_tools", "tools"),
+    *("check_arguments", "limits", "lazy", "idle_timeout", "max_instances"),
+}
+
+
+class _Upstream:
+    def __init__(self, settings: UpstreamSettings, isolated: bool, around: Surroundings) -> None:
+        self.settings, self.isolated, self.around = settings, isolated, around
+        self.sources: dict[tuple[str, ...], Source] = {}
+
+    def runs_as(self, settings: UpstreamSettings, isolated: bool) -> bool:
+        same = self.settings.model_dump(exclude=_SHAPING) == settings.model_dump(exclude=_SHAPING)
+        return same and isolated == self.isolated
+
+
+class Pool:
+    def __init__(self, store: Store) -> None:
+        self.on_change: Callable[[Source], None] = lambda source: None
+        self._store = store
+        self._upstreams: dict[str, _Upstream] = {}
+        self._retiring: set[Source] = set()
+        self._tasks = Tasks()
+        self._sweeper = self._tasks.spawn(self._sweep())
+
+    def configure(self, config: Config, pins: Pins | None) -> None:
+        self._state_dir = config.server.state_dir
+        before, self._upstreams = self._upstreams, {}
+        for name, settings in config.upstreams.items():
+            isolated = config.access is not None and settings.isolation == "caller"
+            own_pins = None if pins is None else pins.get(name, {})
+            shape = partial(build_listing, name, config.prefix_of(name), pins=own_pins)
+            if name in before and before[name].runs_as(settings, isolated):
+                upstream = self._upstreams[name] = before.pop(name)
+                if upstream.settings != settings or own_pins != upstream.around.shape.keywords["pins"]:
+                    upstream.settings, upstream.around.shape = settings, shape
+                    self._reshape(upstream)
+                continue
+            around = Surroundings(self._store, self._state_dir, shape, self._changed, {})
+            upstream = self._upstreams[name] = _Upstream(settings, isolated, around)
+            if not settings.blanks:
+                upstream.sources[()] = Source(name, (), settings, None if isolated else "", around)
+        for upstream in before.values():
+            self._retiring.update(upstream.sources.values())
+
+    def _changed(self, source: Source) -> None:
+        self.on_change(source)
+
+    def _reshape(self, upstream: _Upstream) -> None:
+        shaping = {key: getattr(upstream.settings, key) for key in _SHAPING}
+        for source in upstream.sources.values():
+            source.settings = source.settings.model_copy(update=shaping)
+            if source.listing:
+                # In the foreground: a tool that was just excluded must not be callable for another moment.
+                source.listing = upstream.around.shape(source.settings, source.listing.offer)
+
+    def key_of(self, name: str, scope: Scope) -> tuple[str, ...]:
+        """Which of an upstream's sources serves this scope. Raises ``Refused`` for unusable values."""
+        upstream = self._upstreams[name]
+        values = tuple(values_for(upstream.settings, scope, self._state_dir).values())
+        return (*values, scope.identity.id) if values and upstream.isolated else values
+
+    def source(self, name: str, scope: Scope) -> Source:
+        upstream, key = self._upstreams[name], self.key_of(name, scope)
+        if key not in upstream.sources:
+            self._make_room(name, upstream)
+            settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
+            owner = scope.identity.id if upstream.isolated else ""
+            upstream.sources[key] = Source(name, key, settings, owner, upstream.around)
+        return upstream.sources[key]
+
+    def _make_room(self, name: str, upstream: _Upstream) -> None:
+        if len(upstream.sources) < upstream.settings.max_instances:
+            return
+        spare = [key for key, source in upstream.sources.items() if source.expendable]
+        if not spare:
+            raise at_capacity(name, upstream.settings)
+        self._drop(upstream.sources.pop(min(spare, key=lambda key: upstream.sources[key].slots[0].last_used)))
+
+    def _drop(self, source: Source) -> None:
+        source.closed = True
+        self._tasks.spawn(source.close())
+        self.on_change(source)
+
+    def sources(self, name: str | None = None) -> Iterator[Source]:
+        for upstream in self._upstreams.values() if name is None else [self._upstreams[name]]:
+            yield from upstream.sources.values()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL)
+            now = time.monotonic()
+            for source in [each for each in self._retiring if not any(slot.calls for slot in each.slots)]:
+                self._retiring.remove(source)
+                self._drop(source)
+            for upstream in self._upstreams.values():
+                for key, source in list(upstream.sources.items()):
+                    source.rest(now)
+                    if key and not source.listing and now - source.started > upstream.settings.idle_timeout:
+                        self._drop(upstream.sources.pop(key))
+                while len(resets := upstream.around.resets) > MAX_RESETS:
+                    del resets[next(iter(resets))]
+
+    async def close(self) -> None:
+        self._sweeper.cancel()
+        for source in [*self.sources(), *self._retiring]:
+            self._tasks.spawn(source.close())
+        await self._tasks.finish()

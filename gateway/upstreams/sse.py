@@ -1,0 +1,72 @@
+"""The old HTTP+SSE transport: one stream carries everything back, and names the URL to POST to."""
+
+import asyncio
+from collections.abc import Mapping
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from gateway.protocol.codec import Json, encode
+from gateway.protocol.errors import Rejected, Unavailable, UpstreamError
+from gateway.protocol.framing import Events, EventTooLarge
+from gateway.tasks import Tasks
+from gateway.upstreams.http import EVENT_STREAM, POST_HEADERS, is_stream, status_error, too_large
+from gateway.upstreams.http_client import NETWORK_ERRORS, HttpClient
+from gateway.upstreams.transport import Pending, Transport
+
+ENDPOINT_TIMEOUT = 10
+
+
+class SseTransport(Transport):
+    def __init__(self, client: HttpClient, limit: int) -> None:
+        self._client, self._limit = client, limit
+        self._endpoint: URL | None = None
+        self._settled = asyncio.Event()
+        self._failure: UpstreamError = Rejected("its stream named no endpoint; check its `url`")
+        self._tasks = Tasks()
+
+    async def open(self) -> None:
+        response = await self._client.request("GET", {"Accept": EVENT_STREAM})
+        if response.status != 200 or not is_stream(response):
+            response.release()
+            raise status_error(response.status if response.status >= 400 else 404)
+        self._tasks.spawn(self._read(response))
+        timer = asyncio.get_running_loop().call_later(ENDPOINT_TIMEOUT, self._settled.set)
+        await self._settled.wait()
+        timer.cancel()
+        if self._endpoint is None:
+            raise self._failure
+
+    async def _read(self, response: ClientResponse) -> None:
+        events, reason = Events(self._limit), "its stream ended"
+        try:
+            while chunk := await response.content.readany():
+                for event in events.feed(chunk):
+                    if event.name == "message":
+                        self.receiver.receive(event.data)
+                    elif event.name == "endpoint":
+                        self._endpoint = self._client.same_origin(
+                            event.data.decode(errors="replace"), response.url
+                        )
+                        self._settled.set()
+        except EventTooLarge:
+            reason = too_large(self._limit).message
+        except Unavailable as error:
+            self._failure = error
+        except NETWORK_ERRORS:
+            pass
+        finally:
+            response.close()
+            self._settled.set()
+            self.receiver.lost(reason)
+
+    async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
+        response = await self._client.request(
+            "POST", {**headers, **POST_HEADERS}, encode(message), self._endpoint
+        )
+        response.release()
+        if response.status >= 400:
+            raise status_error(response.status)
+
+    async def close(self) -> None:
+        await self._tasks.cancel()

@@ -1,0 +1,156 @@
+"""A child process that speaks one message a line, in a process group and an environment of its own."""
+
+import asyncio
+import os
+import re
+import shutil
+import signal
+import sysconfig
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import cast
+
+import structlog
+
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol.codec import Json, one_line
+from gateway.protocol.errors import Unavailable
+from gateway.protocol.framing import Lines
+from gateway.telemetry.redaction import redact
+from gateway.upstreams.transport import Pending, Transport
+from gateway.upstreams.watchdog import watchdog
+
+log = structlog.get_logger()
+
+GRACE = 1.0
+STDERR_KEPT = 8192
+STDERR_SHOWN = 500
+MAX_UNREAD_BYTES = 64 * 2**20
+
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_(CACHE|CONFIG|DATA)_HOME"
+    r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
+    r"|PIP_(INDEX_URL|EXTRA_INDEX_URL|CERT|TRUSTED_HOST|FIND_LINKS)|NPM_CONFIG_(REGISTRY|CAFILE|CACHE)"
+    r"|UV_(INDEX|INDEX_URL|DEFAULT_INDEX|EXTRA_INDEX_URL|FIND_LINKS|NATIVE_TLS|SYSTEM_CERTS|CACHE_DIR)",
+    re.IGNORECASE,
+)
+
+
+def _environment(settings: UpstreamSettings) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    environment |= settings.env
+    # ``uvx`` is installed beside this interpreter.
+    environment["PATH"] = environment.get("PATH", os.defpath) + os.pathsep + sysconfig.get_path("scripts")
+    return environment
+
+
+class StdioTransport(Transport, asyncio.SubprocessProtocol):
+    def __init__(self, name: str, settings: UpstreamSettings) -> None:
+        self._name, self._settings = name, settings
+        self._lines = Lines(settings.max_message_bytes)
+        self._stderr = b""
+        self._process: asyncio.SubprocessTransport | None = None
+        self._exited = asyncio.Event()
+        self._called = False
+
+    async def open(self) -> None:
+        settings, environment = self._settings, _environment(self._settings)
+        command = os.path.expanduser(settings.command or "")  # noqa: ASYNC240, PTH111
+        if not settings.cwd.is_dir():
+            raise Unavailable(f"its cwd, {settings.cwd}, is not a folder")
+        program = shutil.which(
+            settings.cwd / command if os.sep in command else command, path=environment["PATH"]
+        )
+        if program is None:
+            hint = "; put its arguments in `args`" if " " in command else ""
+            raise Unavailable(f"the command `{command}` was not found, or cannot be run{hint}")
+        try:
+            await asyncio.get_running_loop().subprocess_exec(
+                lambda: self,
+                program,
+                *settings.args,
+                cwd=settings.cwd,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise Unavailable(f"the command `{command}` did not start: {error.strerror}") from None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        self._group = self._process.get_pid()
+        watchdog.watch(self._group)
+
+    async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
+        if self._stdin.is_closing():
+            await self._exits()
+            raise Unavailable(self._why_it_ended())
+        if self._stdin.get_write_buffer_size() > MAX_UNREAD_BYTES:
+            raise Unavailable("its process has stopped reading")
+        if pending and pending.caller:
+            self._called = True
+        self._stdin.write(one_line(message) + b"\n")
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 1:
+            for line in self._lines.feed(data):
+                self.receiver.receive(line)
+        else:
+            self._stderr = (self._stderr + data)[-STDERR_KEPT:]
+            log.debug(
+                "upstream.stderr", upstream=self._name, text=data[-STDERR_KEPT:].decode(errors="replace")
+            )
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self._report_end(after=0.25)  # Its exit status, which says more, usually follows at once.
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._report_end(after=0.02)  # Its last output may still be in the pipes.
+
+    def _report_end(self, after: float) -> None:
+        asyncio.get_running_loop().call_later(after, lambda: self.receiver.lost(self._why_it_ended()))
+
+    def _why_it_ended(self) -> str:
+        code = self._process.get_returncode() if self._process else None
+        if code is None:
+            reason = "its process closed its pipes"
+        else:
+            reason = (
+                f"its process exited with code {code}" if code >= 0 else f"its process got signal {-code}"
+            )
+        # Once it has served a call, its stderr may quote someone's arguments.
+        tail = "" if self._called else redact(self._stderr.decode(errors="replace")).strip()
+        return f"{reason}: {' '.join(tail.split())[-STDERR_SHOWN:]}" if tail else reason
+
+    async def close(self) -> None:
+        if self._process is None:
+            return
+        try:
+            self._stdin.close()
+            await self._exits()
+            if self._signal(signal.SIGTERM):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(GRACE):
+                        while self._signal(0):  # noqa: ASYNC110 (nothing announces a group's end)
+                            await asyncio.sleep(0.02)
+        finally:
+            self._signal(signal.SIGKILL)
+            watchdog.forget(self._group)
+            await self._exits()
+            self._process.close()
+
+    async def _exits(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GRACE):
+                await self._exited.wait()
+
+    def _signal(self, number: int) -> bool:
+        """Whether anything was left in the group."""
+        try:
+            os.killpg(self._group, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True

@@ -1,0 +1,66 @@
+"""What a link needs of a transport. No error of a library or of the system gets past one."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json
+from gateway.protocol.errors import RpcError
+
+OnProgress = Callable[[Json], None]
+
+NO_HEADERS: Mapping[str, str] = {}
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """A request that waits for its reply."""
+
+    id: int
+    reply: asyncio.Future[Json | RpcError]
+    timer: asyncio.Timeout
+    caller: Caller | None = None
+    on_progress: OnProgress | None = None
+    on_acknowledged: Callable[[], None] | None = None
+    questions: int = 0  # Those that are waiting for the user.
+
+    def settle(self, outcome: Json | RpcError) -> None:
+        if not self.reply.done():
+            self.reply.set_result(outcome)
+
+
+class Receiver(Protocol):
+    def receive(self, data: bytes, during: Pending | None = None) -> None:
+        """Take one message. ``during`` is the request on whose own stream it came."""
+
+    def lost(self, reason: str) -> None:
+        """Nothing more will arrive."""
+
+
+class Transport(ABC):
+    receiver: Receiver
+    # Set by the handshake, for transports that repeat them in headers.
+    version: str | None = None
+    session: str | None = None
+    # Whether each request has a stream of its own.
+    has_streams = False
+
+    async def open(self) -> None:  # noqa: B027
+        """Start the process, or the stream that carries everything."""
+
+    @abstractmethod
+    async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
+        """Raises ``Unavailable`` only if the message cannot have run."""
+
+    async def follow(self, on_open: Callable[[], None]) -> bool:
+        """Read a legacy session's own stream until it ends. False if there is no such stream."""
+        return False
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def end_session(self) -> None:  # noqa: B027
+        """Tell the upstream to drop a session that outlives its connections."""

@@ -1,0 +1,63 @@
+"""The fixtures that every suite shares. `tests/support` has the mock upstream and the client."""
+
+import itertools
+from contextlib import AsyncExitStack
+
+import aiohttp
+import pytest
+import uvloop
+
+from tests.support.client import LEGACY, MODERN
+from tests.support.mock import HttpMock
+from tests.support.running import in_process
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}  # As `toolway serve` runs.
+
+
+@pytest.fixture(params=[LEGACY, MODERN])
+def version(request):
+    """A client's revision, one of each era."""
+    return request.param
+
+
+@pytest.fixture(params=["legacy", "modern"])
+def era(request):
+    """An upstream's era."""
+    return request.param
+
+
+@pytest.fixture
+async def http():
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+    ) as session:
+        yield session
+
+
+@pytest.fixture
+async def upstream():
+    """`await upstream(era, tools)` starts a mock HTTP upstream."""
+    async with AsyncExitStack() as stack:
+
+        async def start(era="legacy", tools=None, **options):
+            mock = await HttpMock(era, tools).start(**options)
+            stack.push_async_callback(mock.stop)
+            return mock
+
+        yield start
+
+
+@pytest.fixture
+async def serve(tmp_path, upstream, http):
+    """`await serve(config)`, or `await serve(upstreams={...}, ...)`, runs a gateway in this process."""
+    numbers = itertools.count()
+    async with AsyncExitStack() as stack:
+
+        async def start(config=None, environ=None, **keys):
+            folder = tmp_path / f"gateway-{next(numbers)}"
+            return await stack.enter_async_context(in_process(folder, config or keys, http, environ))
+
+        yield start
+        await http.close()
