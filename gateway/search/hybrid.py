@@ -1,60 +1,90 @@
-"""The `hybrid` ranker."""
+"""The `hybrid` ranker: scores every tool by shared words and by meaning, then reads the best closely."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import Stemmer
+from numpy.typing import NDArray
 
-from gateway.search.interface import Document
-from gateway.search.model import WIDTH, Floats, model
-from gateway.search.names import spelling
-from gateway.search.text import words
+from gateway.search.interface import Document, Index
+from gateway.search.keyword import KeywordIndex
+from gateway.search.lexicon import Flags, Lexicon, Visible
+from gateway.search.model import TEXT_LENGTH, UNRELATED, WORD_LENGTH, Floats, directions, relatedness, scaled
+from gateway.search.pins import Pins
+from gateway.search.query import Term, terms
+from gateway.search.segment import HybridSegment, prepare
 
-Entry = tuple[set[str], Counter[str], Floats]
+Scores = NDArray[np.float64]
 
-
-def _embed(found: list[str]) -> Floats:
-    vector = sum((model().vector(word) for word in found), np.zeros(WIDTH, np.float32))
-    return vector / (np.linalg.norm(vector) or 1)
+_READ_CLOSELY = 32  # tools
+_SERVER = 1.2
+_COVERAGE = 0.6
+_PIN = 1000  # more than any score
+_CONVINCING = 0.25  # the cosine that a tool needs when no tool shares a word with the query
 
 
 class HybridIndex:
-    def __init__(self, entries: list[Entry]) -> None:
-        self._vectors = np.array([vector for _, _, vector in entries]).reshape(-1, WIDTH)
-        self._names = defaultdict(list)
-        self._postings: dict[str, dict[int, float]] = defaultdict(dict)
-        for at, (names, stems, _) in enumerate(entries):
-            for name in names:
-                self._names[name].append(at)
-            for stem, times in stems.items():
-                self._postings[stem][at] = times / (times + 1.2)
+    def __init__(self, segments: Sequence[HybridSegment]) -> None:
+        self._vectors = np.concatenate([segment.vectors for segment in segments], dtype=np.float32)
+        self._lexicon = Lexicon(segments)
+        self._pins = Pins([names for segment in segments for names in segment.names])
+        self._server_sizes = np.array([len(segment.names) for segment in segments])
+        self._server_starts = np.cumsum(self._server_sizes) - self._server_sizes
 
-    def mask(self, visible: Sequence[bool]) -> np.ndarray:
-        return np.array(visible, bool)
+    def mask(self, visible: Sequence[bool]) -> Visible:
+        return self._lexicon.visible(np.array(visible, np.bool_))
 
-    def rank(self, query: str, mask: np.ndarray, count: int) -> list[int]:
-        found = words(query)
-        scores = np.zeros(len(mask))
-        for stem in Stemmer.Stemmer("english").stemWords(found):
-            hits = {at: impact for at, impact in self._postings.get(stem, {}).items() if mask[at]}
-            for at, impact in hits.items():
-                scores[at] += impact * np.log1p(mask.sum() / len(hits)) / 30
-        scores[self._names.get(spelling(query), [])] += 100
-        matches = np.flatnonzero(mask & (scores > 0))
-        scores += self._vectors @ _embed(found)
-        return [int(at) for at in matches[np.argsort(-scores[matches], kind="stable")[:count]]]
+    def rank(self, query: str, mask: Visible, count: int) -> list[int]:
+        if not mask.tools.any():
+            return []
+        wanted = terms(query, self._lexicon, mask)
+        scores = self._scores(wanted, mask.tools) if wanted else np.full(len(mask.tools), -np.inf)
+        for tool, closeness in self._pins.find(query, mask.tools).items():
+            scores[tool] = max(scores[tool], 0) + _PIN * closeness
+        return [int(tool) for tool in _best(scores, count)]
+
+    def _scores(self, wanted: list[Term], visible: Flags) -> Scores:
+        """Minus infinity for a tool that is not to be listed."""
+        stress, weight, rarity = np.array([(term.stress, term.word.weight, term.rarity) for term in wanted]).T
+        shares = stress * np.sqrt(weight + 1) * rarity
+        shares = (shares / (shares**1.5).sum() ** (1 / 1.5)).astype(np.float32)
+        impacts = self._lexicon.impacts([term.answers for term in wanted])
+        shared = np.einsum("q,qt->t", shares, impacts) * visible
+
+        meanings = directions(term.word for term in wanted).astype(np.float32)
+        query = scaled((stress * weight).astype(np.float32) @ meanings, TEXT_LENGTH)
+        cosines = self._vectors @ query / TEXT_LENGTH**2 * visible
+        if shared.any():
+            listed = (shared > 0) | (cosines > UNRELATED)
+        else:
+            listed = (cosines > _CONVINCING) & any(not term.word.is_gibberish for term in wanted)
+        scores = np.where(listed, shared + cosines + _SERVER * self._server_means(cosines, visible), -np.inf)
+
+        # No gain is negative, so the tools that are read closely stay ahead of the rest.
+        best = _best(scores, _READ_CLOSELY)
+        nearest_word, coverage = self._lexicon.likeness(best, meanings)
+        whole_tool = relatedness(meanings @ self._vectors[best].T / (WORD_LENGTH * TEXT_LENGTH))
+        gains = np.maximum(nearest_word - impacts[:, best], 0) + whole_tool
+        scores[best] += (shares[:, None] * gains).sum(axis=0) + _COVERAGE * coverage
+        return scores
+
+    def _server_means(self, cosines: Floats, visible: Flags) -> Scores:
+        """For each tool, how near its whole server is to the query."""
+        sums = np.add.reduceat(cosines, self._server_starts, dtype=np.float64)
+        sizes = np.add.reduceat(visible, self._server_starts, dtype=np.intp)
+        return np.repeat(sums / np.maximum(sizes, 1), self._server_sizes)
+
+
+def _best(scores: Scores, count: int) -> NDArray[np.intp]:
+    """Ties keep the catalog's order."""
+    least = np.partition(scores, -count)[-count] if 0 < count < len(scores) else -np.inf
+    tools = np.flatnonzero(scores >= least if least > -np.inf else scores > least)
+    return tools[np.argsort(-scores[tools], kind="stable")[:count]]
 
 
 class HybridRanker:
-    def prepare(self, documents: Sequence[Document]) -> list[Entry]:
-        stemmer = Stemmer.Stemmer("english")
-        entries = []
-        for document in documents:
-            found = words(f"{document.name} {document.short_name} {document.description}")
-            names = {spelling(document.name), spelling(document.short_name)}
-            entries.append((names, Counter(stemmer.stemWords(found)), _embed(found)))
-        return entries
+    def prepare(self, documents: Sequence[Document]) -> HybridSegment | None:
+        return prepare(documents) if documents else None
 
-    def combine(self, segments: Sequence[list[Entry]]) -> HybridIndex:
-        return HybridIndex([entry for segment in segments for entry in segment])
+    def combine(self, segments: Sequence[HybridSegment | None]) -> Index:
+        filled = [segment for segment in segments if segment]
+        return HybridIndex(filled) if filled else KeywordIndex([])  # Both would find nothing.

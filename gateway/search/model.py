@@ -1,22 +1,43 @@
-"""Word vectors from the static token embeddings in the `wordllama` wheel.
+"""What a word means, by the static token embeddings in the `wordllama` wheel.
 
-The two files are read directly. Importing `wordllama` would add a root log handler, and loading its
+Its two files are read directly. Importing `wordllama` would add a root log handler, and loading its
 vocabulary into `tokenizers` takes 35 MB, a quarter of the gateway's memory, to split single words.
 """
 
 import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from importlib.metadata import distribution
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.search.text import stem
+
 WIDTH = 256
+# Vectors have these lengths and hold whole numbers, whose products float32 sums without rounding.
+# So a tool's score does not depend on where its row lies, and equal tools tie.
+WORD_LENGTH = 256
+TEXT_LENGTH = 2048
+UNRELATED = 0.1  # the cosine up to which two vectors have nothing in common
 _WORD_START = "▁"
+_SHORTEST_PART = 3
+_LETTERS_A_TOKEN = 2.7  # Rare words have about three, and random letters two.
 
 Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    text: str
+    stem: str
+    direction: bytes  # WIDTH signed bytes
+    weight: float  # how much it says: about 6 for "get", and 24 for "screenshot"
+    is_gibberish: bool  # The model can only spell it out, so its direction is chance.
 
 
 class _Vocabulary(msgspec.Struct):
@@ -27,34 +48,86 @@ class _TokenizerFile(msgspec.Struct):
     model: _Vocabulary
 
 
-class Model:
-    def __init__(self) -> None:
-        folder = Path(str(distribution("wordllama").locate_file("wordllama")))
-        tokenizer = folder / "tokenizers/l2_supercat_tokenizer_config.json"
-        self._ids = msgspec.json.decode(tokenizer.read_bytes(), type=_TokenizerFile).model.vocab
-        # The file is a short header and then the one table.
-        weights = np.memmap(folder / "weights/l2_supercat_256.safetensors", np.float16, "r")
-        self._table = np.asarray(weights[-len(self._ids) * WIDTH :]).reshape(-1, WIDTH)
-
-    def tokens(self, word: str) -> list[int]:
-        """Byte-pair encoding: keep joining the two neighbours that make the earliest token.
-
-        A character outside the vocabulary is left out, since its bytes would carry no meaning.
-        """
-        ids = self._ids
-        if _WORD_START + word in ids:
-            return [ids[_WORD_START + word]]
-        pieces = [_WORD_START, *word]
-        while joins := [(ids[a + b], at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in ids]:
-            _, at = min(joins)
-            pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
-        return [ids[piece] for piece in pieces if piece in ids and piece != _WORD_START]
-
-    def vector(self, word: str) -> Floats:
-        vector: Floats = self._table[self.tokens(word)].sum(axis=0, dtype=np.float32)
-        return vector
+@functools.cache
+def _path(name: str) -> Path:
+    return Path(str(distribution("wordllama").locate_file(f"wordllama/{name}")))
 
 
 @functools.cache
-def model() -> Model:
-    return Model()
+def _token_ids() -> dict[str, int]:
+    text = _path("tokenizers/l2_supercat_tokenizer_config.json").read_bytes()
+    return msgspec.json.decode(text, type=_TokenizerFile).model.vocab
+
+
+@functools.cache
+def _table() -> NDArray[np.float16]:
+    # The file is a short header and then the one table.
+    numbers = np.memmap(_path("weights/l2_supercat_256.safetensors"), np.float16, "r")
+    return np.asarray(numbers[-len(_token_ids()) * WIDTH :]).reshape(-1, WIDTH)
+
+
+def _whole(*texts: str) -> list[int]:
+    """The tokens of those texts that have one to themselves."""
+    ids = _token_ids()
+    return [ids[token] for text in dict.fromkeys(texts) if (token := _WORD_START + text) in ids]
+
+
+def _pieces(text: str) -> list[int]:
+    """Byte-pair encoding: keep joining the two neighbours that make the earliest token.
+
+    A character outside the vocabulary is left out, since its bytes would carry no meaning.
+    """
+    ids = _token_ids()
+    pieces = [_WORD_START, *text]
+    while joins := [(ids[a + b], at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in ids]:
+        _, at = min(joins)
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    return [ids[piece] for piece in pieces if piece in ids and piece != _WORD_START]
+
+
+def is_common(text: str) -> bool:
+    return bool(_whole(text, text.title(), stem(text)))
+
+
+@functools.lru_cache(maxsize=4096)
+def parts(text: str, most: int = 3) -> tuple[str, ...]:
+    """`heapsnapshot` is `heap` and `snapshot`. Empty unless the text is made of common words."""
+    if _whole(text):
+        return (text,)
+    for cut in range(len(text) - _SHORTEST_PART, _SHORTEST_PART - 1, -1):
+        if most > 1 and _whole(text[:cut]) and (rest := parts(text[cut:], most - 1)):
+            return (text[:cut], *rest)
+    return ()
+
+
+@functools.lru_cache(maxsize=32768)
+def word(text: str) -> Word:
+    """The model knows some words only as `Tokyo` or `SQL`, so the cases with the fewest tokens count."""
+    forms = [[token] for token in _whole(text, text.title(), text.upper())]
+    forms = forms or [_pieces(text), _pieces(text.title())]
+    fewest = min(map(len, forms))
+    forms = [form for form in forms if len(form) == fewest]
+    # Half of its meaning is its stem's, which brings "commits" and "committing" together.
+    of_stem = _whole(root := stem(text)) * len(forms)
+    rows = _table().take([*chain(*forms), *of_stem], axis=0)
+    vector = rows.sum(axis=0, dtype=np.float32) / (len(forms) + len(of_stem))
+    weight = math.sqrt(vector @ vector)
+    direction = np.rint(vector * (WORD_LENGTH / (weight or 1))).astype(np.int8)
+    is_gibberish = fewest > 1 and len(text.encode()) < _LETTERS_A_TOKEN * fewest
+    return Word(text, root, direction.tobytes(), weight, is_gibberish)
+
+
+def directions(words: Iterable[Word]) -> NDArray[np.int8]:
+    return np.frombuffer(b"".join([word.direction for word in words]), np.int8).reshape(-1, WIDTH)
+
+
+def scaled(vectors: Floats, length: int) -> Floats:
+    lengths = np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
+    whole: Floats = np.rint(vectors * (length / (lengths + 1e-9)))
+    return whole
+
+
+def relatedness(cosines: Floats) -> Floats:
+    """From 0 to 1."""
+    related: Floats = np.maximum(cosines - UNRELATED, 0) / (1 - UNRELATED)
+    return related

@@ -1,17 +1,38 @@
 """Tool names compared as spellings, whatever their case and separators."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 _SEPARATORS = re.compile(r"[\W_]+")
+_LONGEST_NAME = 128
+_LEAST_LIKENESS = 65  # in percent
 
 
 def spelling(name: str) -> str:
     """`read_file`, `Read-File` and `readFile` are all `readfile`."""
-    return _SEPARATORS.sub("", name.casefold())
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def nearest_names(name: str, names: Sequence[str], count: int = 3) -> list[str]:
-    import difflib
+    """The names that an unknown one may have meant, nearest first. Its prefix may be wrong or missing."""
+    from rapidfuzz import fuzz, process, utils
 
-    return difflib.get_close_matches(name, names, count)
+    def likeness(wanted: str, among: Sequence[str]) -> dict[int, float]:
+        found = process.extract(
+            wanted,
+            among,
+            scorer=fuzz.ratio,
+            processor=utils.default_process,
+            score_cutoff=_LEAST_LIKENESS,
+            limit=50 + count,
+        )
+        return {at: score for _, score, at in found}
+
+    name = name[:_LONGEST_NAME]
+    whole = likeness(name, names)
+    short = likeness(name.rpartition("__")[2], [known.rpartition("__")[2] for known in names])
+    ranked = sorted(
+        (-max(both := (whole.get(at, 0), short.get(at, 0))), -min(both), at) for at in whole | short
+    )
+    return [names[at] for *_, at in ranked[:count]]
