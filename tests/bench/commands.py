@@ -32,7 +32,7 @@ class Failures(list):
         """A failure is reported and fails the command, but the other measurements go on."""
         try:
             yield
-        except (BenchError, aiohttp.ClientError, msgspec.DecodeError, OSError) as error:
+        except (BenchError, aiohttp.ClientError, msgspec.DecodeError, KeyError, OSError) as error:
             self.append(what)
             print(f"FAILED {what}: {type(error).__name__} {error}", file=sys.stderr)
 

@@ -1,0 +1,259 @@
+"""Time each of Toolway's other features at a usual size and at ten times that, to see how its cost grows.
+
+    python -m tests.bench.features
+    python -m tests.bench.features --only select reload
+
+Each size gets a new gateway, and every answer is verified. Times are medians, and include the driver and
+the mock upstream. Memory is the gateway's peak, and the part of it that the job added. Linux only.
+"""
+
+import asyncio
+import itertools
+import math
+import signal
+import statistics
+import subprocess
+import time
+from contextlib import asynccontextmanager
+from functools import partial
+
+import uvloop
+import yaml
+from msgspec.json import decode
+
+from tests.bench.calls import echo, mock_target
+from tests.bench.catalogs import mock_with, prefixes, toolway_with, until_found
+from tests.bench.clients import expect, over_stdio
+from tests.bench.commands import Failures, parser_for
+from tests.bench.contenders import STDIO_MOCK, TOOLWAY, TOOLWAY_COMMAND, mock_config, write_config
+from tests.bench.model import Model, step
+from tests.bench.processes import bare_environment, forget_peak, peak_bytes, running, scratch_folder, settle
+from tests.bench.tables import print_table
+from tests.bench.upstream import report_rows
+
+PATIENCE = 120
+
+
+@asynccontextmanager
+async def http_front():
+    async with mock_target("HTTP") as target, TOOLWAY.start(target) as gateway:
+        client = await gateway.connect(lambda client: Model(client).execute(step("hidden__echo")))
+        yield client, gateway.process.pid
+
+
+@asynccontextmanager
+async def stdio_front():
+    with scratch_folder() as home:
+        write_config(mock_config(STDIO_MOCK), home)
+        options = {"cwd": home, "env": bare_environment(home), "stderr": subprocess.DEVNULL}
+        async with over_stdio([*TOOLWAY_COMMAND, "serve", "--stdio"], "modern", **options) as client:
+            await echo("up__")(client)
+            yield client, client.pid
+
+
+# A job takes a client and a size. It prepares what it needs, and gives the function to time.
+
+
+def rows_of(megabytes):
+    return decode(report_rows(megabytes * 1024)[0])
+
+
+def big_report(megabytes, select=None):
+    return step("hidden__report", select, kb=megabytes * 1024)
+
+
+async def small_calls(client, count):
+    async def run():
+        for _ in range(count):
+            await echo("up__")(client)
+
+    return run
+
+
+async def progress(client, count):
+    async def run():
+        client.notifications = 0
+        await client.call("up__count", {"rows": [{}] * count}, _meta={"progressToken": 1})
+        expect(client.notifications == count, f"{client.notifications} of {count} notifications arrived")
+
+    return run
+
+
+async def large_result(client, megabytes):
+    rows, mirror = report_rows(megabytes * 1024)
+
+    async def run():
+        raw = await client.call("up__report", {"kb": megabytes * 1024})
+        expect(rows in raw and mirror in raw, "the result was changed")
+
+    return run
+
+
+async def overflow(client, megabytes):
+    return partial(Model(client).overflow, big_report(megabytes))
+
+
+async def select(client, megabytes):
+    last = rows_of(megabytes)[-1]
+
+    async def run():
+        selected = await Model(client).data(big_report(megabytes, f"rows[?name == '{last['name']}']"))
+        expect(selected == [last], f"selected {selected}")
+
+    return run
+
+
+async def saved_report(client, megabytes):
+    model = Model(client)
+    return model, await model.overflow(big_report(megabytes)), rows_of(megabytes)
+
+
+async def one_page(client, megabytes):
+    model, saved, _ = await saved_report(client, megabytes)
+
+    async def run():
+        page = await model.read_result(saved, offset=(offset := megabytes * 2**20))
+        expect(page["nextOffset"] > offset, "the page is empty")
+
+    return run
+
+
+async def all_pages(client, megabytes):
+    model, saved, rows = await saved_report(client, megabytes)
+
+    async def run():
+        expect(decode(await model.read_to_the_end(saved))["rows"] == rows, "the pages differ from the result")
+
+    return run
+
+
+async def find(client, megabytes):
+    model, saved, rows = await saved_report(client, megabytes)
+
+    async def run():
+        found = await model.read_result(saved, find=rows[-1]["name"])
+        expect([rows[-1]["name"] in match["text"] for match in found["matches"]] == [True], f"found {found}")
+
+    return run
+
+
+async def argument_checks(client, count):
+    model, rows = Model(client), [{"id": n, "name": f"item-{n}"} for n in range(count)]
+
+    async def run():
+        await model.execute(step("hidden__count", rows=rows))
+        await model.execute(step("hidden__count", rows=[*rows, {"id": -1}]), fails=True)
+
+    return run
+
+
+# A feature takes a size and a number of rounds. It gives the times, and the memory before and at the peak.
+
+
+async def timed(run, pid, rounds):
+    await settle(pid)
+    forget_peak(pid)
+    seconds, before = [], peak_bytes(pid)
+    for _ in range(rounds):
+        began = time.perf_counter()
+        await run()
+        seconds.append(time.perf_counter() - began)
+    return seconds, before, peak_bytes(pid)
+
+
+def through(front, job):
+    async def feature(size, rounds):
+        async with front() as (client, pid):
+            return await timed(await job(client, size), pid, rounds)
+
+    return feature
+
+
+async def reload(tools, rounds):
+    async with toolway_with(tools) as (upstream, gateway, client):
+        config = yaml.safe_load((gateway.home / "config.yaml").read_text())
+        names = (f"added{number}" for number in itertools.count())
+
+        async def run():
+            config["upstreams"][name := next(names)] = {"url": f"{upstream.origin}/mcp/0"}
+            write_config(config, gateway.home)
+            gateway.process.send_signal(signal.SIGHUP)
+            await until_found(client, [f"{name}__report"])
+
+        return await timed(run, gateway.process.pid, rounds)
+
+
+async def command(arguments, config, expected, rounds):
+    seconds, peak = [], 0
+    with scratch_folder() as home:
+        write_config(config, home)
+        for _ in range(rounds):
+            began = time.perf_counter()
+            with running([*TOOLWAY_COMMAND, *arguments], home) as process:
+                # Sampled, because the peak that wait4(2) gives starts at that of the parent.
+                while process.poll() is None:
+                    peak = max(peak, peak_bytes(process.pid))
+                    await asyncio.sleep(0.002)
+                seconds.append(time.perf_counter() - began)
+            output = (home / "log").read_text()
+            expect(process.returncode == 0 and expected in output, f"it printed: {output[-1000:]}")
+    return seconds, math.nan, peak
+
+
+async def check(tools, rounds):
+    async with mock_with(tools) as (_, config):
+        return await command(["check"], config, prefixes(tools)[-1], rounds)
+
+
+async def usage(_, rounds):
+    return await command(["--help"], {}, "serve", rounds)
+
+
+# Each row's name for --only, its label, its usual size and its feature.
+FEATURES = [
+    ("progress", "Progress notifications in one call", 2_000, through(http_front, progress)),
+    ("result", "A direct result and its mirror, MB each", 2, through(http_front, large_result)),
+    ("result", "The same, overflowing a batch and saved", 2, through(http_front, overflow)),
+    ("select", "select of one row, from MB", 2, through(http_front, select)),
+    ("paging", "One page of a saved result of MB", 2, through(http_front, one_page)),
+    ("paging", "All its pages", 2, through(http_front, all_pages)),
+    ("paging", "find in it", 2, through(http_front, find)),
+    (
+        "arguments",
+        "Arguments checked, once valid and once not, rows",
+        2_000,
+        through(http_front, argument_checks),
+    ),
+    ("reload", "Reload until a new upstream is found, among tools", 1_000, reload),
+    ("check", "toolway check, tools", 1_000, check),
+    ("help", "toolway --help", None, usage),
+    ("stdio", "stdio front: small calls, one after another", 200, through(stdio_front, small_calls)),
+    ("stdio", "stdio front: progress notifications", 2_000, through(stdio_front, progress)),
+    ("stdio", "stdio front: a result and its mirror, MB each", 2, through(stdio_front, large_result)),
+]
+HEADERS = ["Feature", "Size", "ms", "Peak MB", "Added MB", "x10: ms", "Peak MB", "Added MB", "Growth of time"]
+
+
+async def figures(feature, size, rounds):
+    async with asyncio.timeout(PATIENCE):
+        seconds, before, peak = await feature(size, rounds)
+    return [statistics.median(seconds) * 1e3, peak / 2**20, (peak - before) / 2**20]
+
+
+async def main():
+    names = list(dict.fromkeys(name for name, *_ in FEATURES))
+    args = parser_for(__doc__, names, rounds=3).parse_args()
+    rows, failures = [], Failures()
+    for name, label, size, feature in FEATURES:
+        if name in args.only:
+            with failures.attempt(label):
+                usual = await figures(feature, size, args.rounds)
+                large = await figures(feature, size * 10, args.rounds) if size else [math.nan] * 3
+                rows.append([label, size or "", *usual, *large, large[0] / usual[0]])
+    print_table(HEADERS, rows)
+    print(f"Medians of {args.rounds}. A growth of 10 is in proportion to the size.")
+    failures.exit_if_any()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
