@@ -62,7 +62,7 @@ class Gateway:
     def _apply(self, config: Config, pins: Pins | None) -> None:
         """No ``await`` in here, so no request ever sees a mixture of two configs."""
         self.config = config
-        hide(config.secrets)
+        hide(config.secrets, lasting=True)
         self.gatekeeper.configure(config)
         self.pool.configure(config, pins)
         self._dispatcher.configure(config)

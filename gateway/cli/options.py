@@ -42,7 +42,7 @@ def load(path: Path, *, host: str | None = None, port: int | None = None) -> Con
         config = load_config(path, host=host, port=port)
     except ConfigError as error:
         fail(str(error))
-    hide(config.secrets)
+    hide(config.secrets, lasting=True)
     return config
 
 

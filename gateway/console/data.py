@@ -1,0 +1,126 @@
+"""What the page shows. Each function answers one data route, from the router and the URL's query."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from msgspec import Raw
+
+from gateway import __version__
+from gateway.catalog.catalog import Catalog
+from gateway.config.clients.snippets import CLIENTS, snippet
+from gateway.metatools.inputs import DEFAULT_LIMIT
+from gateway.metatools.search import search_tools
+from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.codec import Json, encode
+from gateway.protocol.revisions import MODERN
+from gateway.routing.router import Router
+from gateway.routing.status import upstream_status
+from gateway.routing.tools import listed_tools
+from gateway.routing.views import View
+
+Query = Mapping[str, str]
+
+_contexts: WeakKeyDictionary[Catalog, Json] = WeakKeyDictionary()
+
+
+class BadQuery(Exception):
+    """The message says what is wrong with the URL's query."""
+
+
+async def status(router: Router, query: Query) -> Json:
+    """An endpoint that a reload removed gives way to the first, so that an open page carries on."""
+    config, activity = router.config, router.activity
+    name = query.get("endpoint", "")
+    name = name if name in config.endpoints else next(iter(config.endpoints))
+    view = _view(router, name)
+    return {
+        "version": __version__,
+        "now": time.time(),
+        "startedAt": activity.started_at,
+        "endpoints": {name: each.path for name, each in config.endpoints.items()},
+        "endpoint": {
+            "name": name,
+            "searched": list(view.searched),
+            "leftOut": _with_blanks(router, name),
+            "maxOutputBytes": view.settings.max_output_bytes,
+            **_context(view),
+        },
+        "upstreams": upstream_status(router),
+        "totals": activity.totals(),
+        "calls": [call._asdict() for call in reversed(activity.recent)],
+    }
+
+
+async def search(router: Router, query: Query) -> Json:
+    """The answer of ``search_tools`` itself, and its size."""
+    view = _view(router, _endpoint(router, query))
+    arguments = {key: query[key] for key in ("query", "server", "offset") if key in query}
+    result = await search_tools({**arguments, "detail": "all"}, view, view.settings.max_output_bytes)
+    text = result["content"][0]["text"].encode()
+    return {"answer": Raw(text), "bytes": len(text)}
+
+
+async def listed(router: Router, query: Query) -> Json:
+    """A page of ``tools/list``, in the shape of a search's answer."""
+    tools = listed_tools(_view(router, _endpoint(router, query)), MODERN)
+    if not (offset := query.get("offset", "0")).isdecimal() or len(offset) > 9:
+        raise BadQuery("`offset` must be a whole number.")
+    start, end = int(offset), int(offset) + DEFAULT_LIMIT
+    text = encode({"ok": True, "tools": tools[start:end], "hasMore": end < len(tools)})
+    return {"answer": Raw(text), "bytes": len(text)}
+
+
+async def connect(router: Router, query: Query) -> Json:
+    """``base`` is where the browser reached the gateway: a better guess than the address it listens on."""
+    config = router.config
+    endpoint = config.endpoints[_endpoint(router, query)]
+    base = config.server.public_url or query.get("base") or config.server.local_url
+    url = base.rstrip("/") + endpoint.path_with({name: name.upper() for name in endpoint.params})
+    needs_key = bool(config.access and any(not key.metrics for key in config.access.keys.values()))
+    fill_in = [f"Replace {name.upper()} in the URL." for name in endpoint.params]
+    try:
+        clients = [
+            {
+                "title": client.title,
+                "file": client.file,
+                "snippet": snippet(name, url, needs_key),
+                "notes": fill_in + [client.key_advice] * needs_key,
+            }
+            for name, client in CLIENTS.items()
+        ]
+    except ValueError:
+        raise BadQuery("`base` must be a URL.") from None
+    return {"url": url, "clients": clients}
+
+
+def _endpoint(router: Router, query: Query) -> str:
+    names = router.config.endpoints
+    if (name := query.get("endpoint") or next(iter(names))) not in names:
+        raise BadQuery(f"No endpoint is named [{name[:100]}]; there are: {', '.join(names)}.")
+    return name
+
+
+def _with_blanks(router: Router, endpoint: str) -> list[str]:
+    config = router.config
+    return [name for name in config.upstreams_of(config.endpoints[endpoint]) if config.upstreams[name].blanks]
+
+
+def _view(router: Router, endpoint: str) -> View:
+    """All of an endpoint but the upstreams that need a route or a caller: a view would start those."""
+    onlooker = replace(ANYONE, deny=tuple(f"{name}/*" for name in _with_blanks(router, endpoint)))
+    return router.views.of(Scope(onlooker, endpoint, {}))
+
+
+def _context(view: View) -> Json:
+    """The bytes of tool definitions that a model carries, and would carry if every tool were listed."""
+    if (catalog := view.catalog) not in _contexts:
+        tools = [*catalog.exposed, *catalog.searchable]
+        _contexts[catalog] = {
+            "tools": len(tools),
+            "exposed": len(catalog.exposed),
+            "directBytes": len(encode([tool.definition for tool in tools])),
+            "listedBytes": len(encode(listed_tools(view, MODERN))),
+        }
+    return _contexts[catalog]
