@@ -7,7 +7,6 @@ vocabulary into `tokenizers` takes 35 MB, a quarter of the gateway's memory, to 
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from importlib.metadata import distribution
 from itertools import chain, pairwise
 from pathlib import Path
@@ -31,8 +30,7 @@ _LETTERS_A_TOKEN = 2.7  # Rare words have about three, and random letters two.
 Floats = NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True)
-class Word:
+class Word(msgspec.Struct, frozen=True, gc=False):
     text: str
     stem: str
     direction: bytes  # WIDTH signed bytes

@@ -3,18 +3,21 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 
 from gateway.search.glossary import long_form, synonyms
 from gateway.search.lexicon import Lexicon, Visible
 from gateway.search.model import Word, is_common, parts, word
-from gateway.search.text import runs, words
+from gateway.search.text import runs, stem, words
 
+_MOST_WORDS = 256  # distinct ones, that are read
 _MOST_TERMS = 24
+_MOST_REPEATS = 3
 _MOST_GUESSES = 3
 _SHORTEST_GUESS = 4  # letters; a shorter word is near too many others
+_JOINED_WITHIN = 200  # characters
 _FADING = 0.05  # with each word: a request says what it wants first, and the particulars later
 _DOUBT = 0.1  # in a correction, for each other word: a long query is likelier to hold rare words
 _RESPACED = 0.3  # the stress on two words joined, or on the parts of one
@@ -33,7 +36,9 @@ class Term:
 def terms(query: str, lexicon: Lexicon, visible: Visible) -> list[Term]:
     tools = np.count_nonzero(visible.tools)
     found = []
-    for text, stress in [*_stresses(query, lexicon, visible).items()][:_MOST_TERMS]:
+    stresses = _stresses(query, lexicon, visible)
+    # Of too many words, those go first that no tool has.
+    for text in sorted(stresses, key=lambda text: not lexicon.uses([text], visible))[:_MOST_TERMS]:
         wanted = word(text)
         forms = lexicon.forms(wanted.stem)
         uses = lexicon.uses(forms, visible)
@@ -43,15 +48,15 @@ def terms(query: str, lexicon: Lexicon, visible: Visible) -> list[Term]:
             | dict.fromkeys(lexicon.forms(*synonyms(wanted.stem)), _SYNONYM)
             | dict.fromkeys(forms, 1.0)
         )
-        found.append(Term(wanted, stress, math.log1p(tools / (uses + 0.5)), answers))
+        found.append(Term(wanted, stresses[text], math.log1p(tools / (uses + 0.5)), answers))
     return found
 
 
 def _stresses(query: str, lexicon: Lexicon, visible: Visible) -> dict[str, float]:
-    counts = Counter(words(query)[: 2 * _MOST_TERMS])
+    counts = Counter(words(query))
     stresses: dict[str, float] = defaultdict(float)
-    mistyped = [text for text in counts if _looks_mistyped(text, lexicon, visible)][:_MOST_GUESSES]
-    for place, (text, times) in enumerate(counts.items()):
+    mistyped = [*islice((text for text in counts if _looks_mistyped(text, lexicon, visible)), _MOST_GUESSES)]
+    for place, (text, times) in enumerate(islice(counts.items(), _MOST_WORDS)):
         readings = dict.fromkeys([text, *long_form(text)], 1.0)
         if text in mistyped:
             if correction := lexicon.correction(text, visible):
@@ -60,8 +65,8 @@ def _stresses(query: str, lexicon: Lexicon, visible: Visible) -> dict[str, float
             else:
                 readings |= dict.fromkeys(parts(text), _RESPACED)
         for reading, share in readings.items():
-            stresses[reading] += share * times / (1 + _FADING * place)
-    for first, second in pairwise(runs(query.casefold())[:_MOST_TERMS]):
+            stresses[reading] += share * min(times, _MOST_REPEATS) / (1 + _FADING * place)
+    for first, second in pairwise(runs(query[:_JOINED_WITHIN].casefold())):
         if min(len(first), len(second)) > 1 and lexicon.uses([first + second], visible):
             stresses.setdefault(first + second, _RESPACED)  # "check out"
     return {text: stress for text, stress in stresses.items() if stress}
@@ -71,5 +76,5 @@ def _looks_mistyped(text: str, lexicon: Lexicon, visible: Visible) -> bool:
     return (
         len(text) >= _SHORTEST_GUESS
         and text.isalpha()
-        and not (is_common(text) or long_form(text) or lexicon.uses(lexicon.forms(word(text).stem), visible))
+        and not (lexicon.uses(lexicon.forms(stem(text)), visible) or is_common(text) or long_form(text))
     )

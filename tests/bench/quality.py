@@ -1,0 +1,247 @@
+"""How often search finds the right tool, beside FastMCP's BM25 index and the keyword ranker; and how fast.
+
+    python -m tests.bench.quality FOLDER
+
+Each folder in FOLDER is a set. Its `tools.json` is a list of {server, name, description, inputSchema}, and
+each line of its `queries.jsonl` is {query, relevant: [[server, name], ...]}, of which any one is a hit.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import re
+import statistics
+import string
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec.json import encode
+from rich.console import Console
+from rich.table import Table
+
+from gateway.catalog.names import published_name
+from gateway.search import Document, ranker
+from tests.bench.clients import BenchError
+from tests.bench.contenders import TOOLWAY, toolway_serving
+from tests.bench.packages import FASTMCP
+from tests.bench.processes import QUIET, free_port
+from tests.bench.upstream import Upstream, serve_http
+
+DEPTH = 10  # results, the default `limit`
+LARGE = 10_000
+NONSENSE = 300
+
+# Run in FastMCP's own environment. These are the two steps of its BM25SearchTransform.
+FASTMCP_RANKING = """
+import json, sys
+from fastmcp.server.transforms.search.bm25 import _BM25Index, _extract_searchable_text
+from fastmcp.tools import Tool
+tools, queries, depth = json.load(sys.stdin)
+index = _BM25Index()
+index.build([_extract_searchable_text(Tool(**tool)) for tool in tools])
+json.dump([index.query(query, depth) for query in queries], sys.stdout)
+"""
+
+
+@dataclass(frozen=True)
+class ToolSet:
+    name: str
+    servers: dict  # Each one's tool definitions.
+    queries: list  # Pairs of a query and the published names that are right.
+
+    @property
+    def tools(self):
+        return {
+            published_name(server, tool["name"]): tool for server, own in self.servers.items() for tool in own
+        }
+
+
+def read_set(folder):
+    def upstream(server):
+        return re.sub(r"[^A-Za-z0-9_-]", "-", server)
+
+    servers = {}
+    for tool in json.loads((folder / "tools.json").read_bytes()):
+        servers.setdefault(upstream(tool.pop("server")), []).append(tool)
+    lines = [
+        json.loads(line) for line in (folder / "queries.jsonl").read_bytes().splitlines() if line.strip()
+    ]
+    queries = [
+        (line["query"], {published_name(upstream(server), name) for server, name in line["relevant"]})
+        for line in lines
+    ]
+    return ToolSet(folder.name, servers, queries)
+
+
+def mistyped(name, chance):
+    """One letter is dropped, added, replaced, or swapped with the next character."""
+    at = chance.choice([at for at, letter in enumerate(name) if letter.isalpha()] or [0])
+    head, letter, tail = name[:at], name[at], name[at + 1 :]
+    other = chance.choice(string.ascii_lowercase.replace(letter.lower(), ""))
+    typos = [
+        head + tail,
+        head + other + letter + tail,
+        head + other + tail,
+        head + tail[:1] + letter + tail[1:],
+    ]
+    return chance.choice([typo for typo in typos if typo != name])
+
+
+def trials(tool_set):
+    """The queries of each kind. A bare name is right for every tool that has it; nonsense, for none."""
+    chance, tools, bare = random.Random(1), tool_set.tools, {}
+    for name, tool in tools.items():
+        bare.setdefault(tool["name"], set()).add(name)
+
+    def letters():
+        return "".join(chance.choices(string.ascii_lowercase, k=chance.randint(4, 10)))
+
+    return {
+        "labelled": tool_set.queries,
+        "exact": [*bare.items(), *((name, {name}) for name in tools)],
+        "typo": [(mistyped(name, chance), right) for name, right in bare.items()],
+        "nonsense": [(" ".join(letters() for _ in range(1 + n % 3)), set()) for n in range(NONSENSE)],
+    }
+
+
+@asynccontextmanager
+async def toolway(tool_set, ranking):
+    """`search_tools` on a real gateway, once it has all the set's tools."""
+    port = free_port()
+    mock = asyncio.create_task(serve_http([Upstream(tools) for tools in tool_set.servers.values()], port))
+    upstreams = {name: {"url": f"http://127.0.0.1:{port}/mcp/{n}"} for n, name in enumerate(tool_set.servers)}
+    config = {"upstreams": upstreams, "tool_search": {"ranking": ranking, "max_output_bytes": 2**20}}
+
+    async def search(client, query, **options):
+        reply = await client.call(
+            "search_tools", {"query": query, "detail": "brief", "limit": DEPTH, **options}
+        )
+        return [
+            tool["name"] for tool in json.loads(json.loads(reply)["result"]["content"][0]["text"])["tools"]
+        ]
+
+    async def has_all(client):
+        if not await search(client, "", offset=len(tool_set.tools) - 1):
+            raise BenchError(f"the gateway does not list all the tools of {tool_set.name}")
+
+    async def ask(queries):
+        return [await search(client, query) for query in queries]
+
+    try:
+        async with replace(TOOLWAY, command=toolway_serving).start(config) as gateway:
+            client = await gateway.connect(has_all)
+            yield ask
+    finally:
+        mock.cancel()
+        await asyncio.gather(mock, return_exceptions=True)
+
+
+@asynccontextmanager
+async def fastmcp(tool_set):
+    names = list(tool_set.tools)
+    tools = [
+        {"name": name, "description": tool.get("description"), "parameters": tool["inputSchema"]}
+        for name, tool in tool_set.tools.items()
+    ]
+
+    async def ask(queries):
+        command, given = [FASTMCP.program("python"), "-c", FASTMCP_RANKING], encode([tools, queries, DEPTH])
+        done = subprocess.run(command, input=given, stdout=subprocess.PIPE, env=QUIET, check=True)
+        return [[names[at] for at in found] for found in json.loads(done.stdout)]
+
+    FASTMCP.install()
+    yield ask
+
+
+def figures(kinds, answers):
+    """In percent: hit@1, hit@5, MRR, exact and mistyped names first, and nonsense with no results."""
+    places = {
+        kind: [
+            next((place for place, name in enumerate(found, 1) if name in right), float("inf"))
+            for (_, right), found in zip(pairs, answers[kind], strict=True)
+        ]
+        for kind, pairs in kinds.items()
+    }
+    columns = [
+        [place == 1 for place in places["labelled"]],
+        [place <= 5 for place in places["labelled"]],
+        [1 / place for place in places["labelled"]],
+        [place == 1 for place in places["exact"]],
+        [place == 1 for place in places["typo"]],
+        [not found for found in answers["nonsense"]],
+    ]
+    return [100 * statistics.fmean(column) for column in columns]
+
+
+async def quality(tool_sets):
+    table = Table("Set", "Ranker", "hit@1", "hit@5", "MRR", "Exact", "Typo", "Nonsense", title="In percent")
+    for tool_set in tool_sets:
+        kinds = trials(tool_set)
+        rankers = {
+            "hybrid": toolway(tool_set, "hybrid"),
+            f"FastMCP {FASTMCP.version}": fastmcp(tool_set),
+            "keyword": toolway(tool_set, "keyword"),
+        }
+        for name, opening in rankers.items():
+            async with opening as ask:
+                answers = {kind: await ask([query for query, _ in pairs]) for kind, pairs in kinds.items()}
+            table.add_row(tool_set.name, name, *(f"{figure:.1f}" for figure in figures(kinds, answers)))
+        table.add_section()
+    return table
+
+
+def large_catalog(tool_sets):
+    """The sets' servers, again and again under new names, as documents."""
+    servers = itertools.cycle([pair for tool_set in tool_sets for pair in tool_set.servers.items()])
+    segments, room = [], LARGE
+    while room:
+        name, tools = next(servers)
+        segments.append([document(f"{name}-{len(segments)}", tool) for tool in tools[:room]])
+        room -= len(segments[-1])
+    return segments
+
+
+def document(server, tool):
+    texts = tool.get("title") or "", tool.get("description") or ""
+    name = published_name(server, tool["name"])
+    return Document(name, tool["name"], server, "", *texts, encode(tool["inputSchema"]))
+
+
+def speed(tool_sets):
+    """The hybrid ranker alone, from cold: the build includes its imports and the model."""
+    segments, hybrid = large_catalog(tool_sets), ranker("hybrid")
+    began = time.perf_counter()
+    index = hybrid.combine([hybrid.prepare(documents) for documents in segments])
+    title = f"{LARGE:,} tools, built in {time.perf_counter() - began:.2f} s"
+    table, everything = Table("Queries of", "p50 ms", "p95 ms", title=title), index.mask([True] * LARGE)
+    for tool_set in tool_sets:
+        times = []
+        for query, _ in tool_set.queries:
+            began = time.perf_counter()
+            index.rank(query, everything, DEPTH + 1)
+            times.append(1e3 * (time.perf_counter() - began))
+        times.sort()
+        table.add_row(tool_set.name, *(f"{times[int(share * len(times))]:.2f}" for share in (0.5, 0.95)))
+    return table
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    tool_sets = [read_set(path.parent) for path in sorted(folder.glob("*/queries.jsonl"))]
+    if not tool_sets:
+        sys.exit(f"No set in {folder}: each is a folder with tools.json and queries.jsonl.")
+    console = Console(width=100)
+    console.print(speed(tool_sets))
+    console.print(asyncio.run(quality(tool_sets)))
+
+
+if __name__ == "__main__":
+    main()
