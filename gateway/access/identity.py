@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
 from gateway.access.errors import Forbidden, Unauthorized
 from gateway.config import Config
@@ -12,6 +13,11 @@ from gateway.protocol.caller import ANYONE, Identity, Scope
 
 if TYPE_CHECKING:
     from gateway.access.tokens import TokenVerifier
+
+
+def resource_url(config: Config, path: str) -> str:
+    """What a token for this path names as its audience."""
+    return config.server.base_url + path.rstrip("/")
 
 
 def _digest(key: str) -> bytes:
@@ -63,15 +69,19 @@ class Gatekeeper:
         if identity := self._keys.get(_digest(token)):
             return identity
         if self._tokens and token.count(".") == 2:
-            return await self._tokens.verify(token, self._config.server.base_url + path.rstrip("/"))
+            return await self._tokens.verify(token, resource_url(self._config, path))
         raise Unauthorized("The key is not known.")
 
     def renew(self, scope: Scope) -> bool:
         """Bring an open request's identity up to today's settings. False if it is no longer admitted."""
         if scope.identity is ANYONE and scope.headers is None:  # On stdio, whoever can read the config.
             return scope.endpoint in self._config.endpoints
-        identity, endpoint = self._renewed(scope.identity), self._config.endpoints.get(scope.endpoint)
-        if identity is None or endpoint is None:
+        if (endpoint := self._config.endpoints.get(scope.endpoint)) is None:
+            return False
+        if not scope.route.keys() >= set(endpoint.params):  # Its path has gained a parameter.
+            return False
+        path = endpoint.path_with({name: quote(value, safe="") for name, value in scope.route.items()})
+        if (identity := self._renewed(scope.identity, path)) is None:
             return False
         scope.identity = identity
         try:
@@ -80,13 +90,13 @@ class Gatekeeper:
             return False
         return True
 
-    def _renewed(self, identity: Identity) -> Identity | None:
+    def _renewed(self, identity: Identity, path: str) -> Identity | None:
         if identity is ANYONE or self.open:
             return ANYONE if identity is ANYONE and self.open else None
         if identity.key_digest:
             renewed = self._keys.get(identity.key_digest)
         else:
-            renewed = self._tokens.renew(identity) if self._tokens else None
+            renewed = self._tokens.renew(identity, resource_url(self._config, path)) if self._tokens else None
         return renewed if renewed and renewed.id == identity.id else None
 
     def admit(self, identity: Identity, endpoint: EndpointSettings, route: Mapping[str, str]) -> None:

@@ -3,6 +3,7 @@
 from urllib.parse import quote, urlsplit
 
 from gateway.access.errors import Forbidden, Unauthorized
+from gateway.access.identity import resource_url
 from gateway.config import Config
 from gateway.protocol.codec import Json
 
@@ -14,11 +15,12 @@ def resource_metadata(config: Config, path: str) -> Json | None:
     if not (jwt := config.access and config.access.jwt):
         return None
     metadata: Json = {
-        "resource": config.server.base_url + path.rstrip("/"),
+        "resource": resource_url(config, path),
         "authorization_servers": [jwt.issuer],
         "bearer_methods_supported": ["header"],
     }
-    scopes = sorted({rule.scope for rule in jwt.rules if rule.scope})
+    # Clients ask for all of these, so one that only denies, or only opens the console, is left out.
+    scopes = sorted({rule.scope for rule in jwt.rules if rule.scope and rule.allow})
     return {**metadata, "scopes_supported": scopes} if scopes else metadata
 
 

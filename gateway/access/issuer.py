@@ -1,0 +1,144 @@
+"""An OIDC issuer's public keys: found by discovery, kept for a while, and fetched again as they rotate."""
+
+import asyncio
+import math
+import time
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import structlog
+from joserfc import jws
+from joserfc.errors import JoseError, SecurityWarning
+from joserfc.jwk import JWKRegistry, Key
+from yarl import URL
+
+from gateway.access.errors import IssuerUnavailable
+from gateway.config.models import is_loopback
+from gateway.protocol.codec import Json, MalformedJson, parse
+from gateway.protocol.messages import list_in
+
+log = structlog.get_logger()
+
+KEYS_FRESH = 300  # How long a withdrawn key can still be trusted while the issuer is up.
+KEYS_USABLE = 24 * 3600  # And while it is down.
+REFETCH_PAUSE = 5  # Anyone can send a token with an unknown key, so that must not be a way to flood it.
+FETCH_TIMEOUT = 5
+MAX_DOCUMENT_BYTES = 2**20
+
+# No HMAC, with which a public key could be used as the secret, and no "none".
+ALGORITHMS = [
+    *(f"{family}{bits}" for family in ("RS", "PS", "ES") for bits in (256, 384, 512)),
+    *("EdDSA", "Ed25519", "Ed448"),
+]
+REGISTRY = jws.JWSRegistry(algorithms=ALGORITHMS, strict_check_header=False)
+REGISTRY.max_header_length = 8192  # Some issuers put a certificate chain there.
+
+# What joserfc raises for a token or a key that has a field of the wrong shape.
+MALFORMED = (JoseError, ValueError, TypeError, LookupError, RecursionError)
+
+
+class _Unusable(Exception):
+    """Why a fetch gave no keys, for the operator."""
+
+
+class Issuer:
+    def __init__(self, url: str, jwks_url: str | None) -> None:
+        self.url, self.jwks_url = url, jwks_url
+        self._keys: list[Key] = []
+        self._fetched_at = self._tried_at = -math.inf
+        self._fetching = asyncio.Lock()
+
+    @property
+    def fresh_for(self) -> float:
+        """Seconds until the keys are due to be fetched again."""
+        return max(self._fetched_at + KEYS_FRESH, self._tried_at + REFETCH_PAUSE) - time.monotonic()
+
+    async def signed(self, token: jws.CompactSignature) -> bool:
+        """Raises ``IssuerUnavailable`` when the answer might be yes, had the keys been fetched."""
+        # While one request waits for a routine refresh, the others go on with the keys at hand.
+        if (self.fresh_for > 0 or self._fetching.locked()) and self._fits(token):
+            return True
+        await self._refresh()
+        if self._fits(token):
+            return True
+        if self._tried_at > self._fetched_at:
+            raise IssuerUnavailable("The token cannot be checked: its issuer's keys could not be fetched.")
+        return False
+
+    def _fits(self, token: jws.CompactSignature) -> bool:
+        if time.monotonic() - self._fetched_at > KEYS_USABLE:
+            return False
+        for key in self._keys:
+            if token.protected.get("kid") in (None, key.kid):
+                # joserfc warns of the name "EdDSA", which is the issuer's choice and not ours.
+                with suppress(*MALFORMED), warnings.catch_warnings(action="ignore", category=SecurityWarning):
+                    if jws.validate_compact(token, key, registry=REGISTRY):
+                        return True
+        return False
+
+    async def _refresh(self) -> None:
+        async with self._fetching:
+            if time.monotonic() - self._tried_at < REFETCH_PAUSE:
+                return
+            try:
+                async with asyncio.timeout(FETCH_TIMEOUT):
+                    self._keys = await self._fetch()
+            except (_Unusable, TimeoutError) as error:
+                self._tried_at = time.monotonic()
+                reason = str(error) or f"no answer in {FETCH_TIMEOUT:g} s"
+                log.warning("issuer.unavailable", issuer=self.url, reason=reason)
+            else:
+                self._fetched_at = self._tried_at = time.monotonic()
+
+    async def _fetch(self) -> list[Key]:
+        url, keys = self.jwks_url or await self._discover(), []
+        for each in list_in(await _document(url) or {}, "keys"):
+            with suppress(*MALFORMED):  # One key of an unknown kind does not spoil the set (RFC 7517, 5).
+                if each["kty"] != "oct":
+                    keys.append(JWKRegistry.import_key(each))
+        if not keys:
+            raise _Unusable(f"{url} holds no public key")
+        return keys
+
+    async def _discover(self) -> str:
+        issuer = URL(self.url)
+        origin, path = issuer.origin(), issuer.raw_path.rstrip("/")
+        for url in (
+            f"{origin}{path}/.well-known/openid-configuration",
+            f"{origin}/.well-known/oauth-authorization-server{path}",
+        ):
+            if (metadata := await _document(url)) is None:
+                continue
+            if metadata.get("issuer") != self.url:
+                raise _Unusable(f"it calls itself {str(metadata.get('issuer'))[:200]}; use that as `issuer`")
+            location = str(metadata.get("jwks_uri"))
+            if not location.startswith(("https://", f"{issuer.scheme}://")):
+                raise _Unusable("its metadata has no `jwks_uri` as secure as the issuer; set `jwks_url`")
+            return location
+        raise _Unusable("it publishes no metadata; check `issuer`, or set `jwks_url`")
+
+
+async def _document(url: str) -> Json | None:
+    """None if there is nothing at this address."""
+    try:
+        async with (
+            aiohttp.ClientSession(trust_env=not is_loopback(URL(url).host or "")) as http,
+            http.get(url, headers={"Accept": "application/json"}, allow_redirects=False) as response,
+        ):
+            if 300 <= response.status < 500:
+                return None
+            if response.status != 200:
+                raise _Unusable(f"{url} answered HTTP {response.status}")
+            await response.content.readexactly(MAX_DOCUMENT_BYTES + 1)
+        raise _Unusable(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")
+    except asyncio.IncompleteReadError as ended:  # It is shorter than the limit.
+        document: Any = None
+        with suppress(MalformedJson):
+            document = parse(ended.partial)
+        if type(document) is not dict:
+            raise _Unusable(f"{url} did not send a JSON object") from None
+        return document
+    except (aiohttp.ClientError, OSError, ValueError) as error:
+        raise _Unusable(f"{url}: {error}") from None
