@@ -71,7 +71,7 @@ class Dispatcher:
         self._forwarding = Forwarding(replicas, self._parking)
         self.sessions = sessions = Sessions(router, store, replicas)
         self.open: dict[Exchange, messages.RequestId | None] = {}
-        self.draining = False
+        self.draining = self._closed = False
         self._by_session: dict[tuple[object, ...], list[Exchange]] = {}
         replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
         self._modern_methods: dict[str, Method] = {
@@ -181,6 +181,9 @@ class Dispatcher:
         except asyncio.CancelledError:
             if not exchange.cancelled or (exchange.task and exchange.task.uncancel()):
                 raise
+            if self._closed:
+                message = "The gateway stopped before the call ended, so its outcome is unknown."
+                raise RpcError(errors.UPSTREAM_FAILED, message) from None
             return None
         finally:
             del self.open[exchange]
@@ -283,6 +286,7 @@ class Dispatcher:
         await self.replicas.flush()
 
     async def close(self) -> None:
+        self._closed = True
         for exchange in self.open:
             exchange.cancel()
         await self._forwarding.tasks.cancel()

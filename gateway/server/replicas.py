@@ -5,15 +5,13 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from gateway.protocol.codec import Json, encode, parse
 from gateway.store import Store, StoreError
 
-log = structlog.get_logger()
-
 EVERYONE = "all"
 MAX_QUEUED = 10_000
+# A replica that nobody hears may only be subscribing again, after a restart of Redis.
+SECOND_TRY_AFTER = 0.5
 
 
 class Replicas:
@@ -22,7 +20,7 @@ class Replicas:
         self.several = store.shared
         self.handlers: dict[str, Callable[[Json], object]] = {}
         self._store = store
-        self._queue: asyncio.Queue[tuple[str, str, Json]] = asyncio.Queue(MAX_QUEUED)
+        self._queue: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue(MAX_QUEUED)
 
     def new_id(self) -> str:
         return f"toolway.{self.name}.{secrets.token_urlsafe(18)}"
@@ -35,13 +33,21 @@ class Replicas:
 
     async def send(self, replica: str, kind: str, body: Json) -> bool:
         """Whether anyone was listening. Raises ``StoreError``."""
-        return bool(await self._store.publish(f"replica:{replica}", encode([self.name, kind, body])))
+        letter = self._letter(replica, kind, body)
+        if await self._store.publish(*letter):
+            return True
+        if self.several:
+            await asyncio.sleep(SECOND_TRY_AFTER)
+        return bool(await self._store.publish(*letter))
 
     def post(self, replica: str, kind: str, body: Json) -> None:
         """Send without waiting, in order."""
         if self.several:
             with suppress(asyncio.QueueFull):
-                self._queue.put_nowait((replica, kind, body))
+                self._queue.put_nowait(self._letter(replica, kind, body))
+
+    def _letter(self, replica: str, kind: str, body: Json) -> tuple[str, bytes]:
+        return f"replica:{replica}", encode([self.name, kind, body])
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -49,18 +55,15 @@ class Replicas:
                 self._store.listen([f"replica:{self.name}", f"replica:{EVERYONE}"], self._receive)
             )
             while True:
-                message = await self._queue.get()
+                letter = await self._queue.get()
                 with suppress(StoreError):
-                    await self.send(*message)
+                    await self._store.publish(*letter)
                 self._queue.task_done()
 
     async def flush(self) -> None:
         await self._queue.join()
 
     def _receive(self, data: bytes) -> None:
-        try:
-            sender, kind, body = parse(data)
-            if sender != self.name and kind in self.handlers:
-                self.handlers[kind]({**body, "sender": sender})
-        except Exception:
-            log.exception("replica.message_failed")
+        sender, kind, body = parse(data)
+        if sender != self.name and kind in self.handlers:
+            self.handlers[kind]({**body, "sender": sender})

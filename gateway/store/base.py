@@ -24,6 +24,10 @@ class Quota:
 class Store(ABC):
     shared = False  # Whether other replicas see the same state.
 
+    def __init__(self) -> None:
+        # By topic, who hears the other replicas' broadcasts while ``listen`` runs.
+        self.hearers: dict[str, Callable[[bytes], None]] = {}
+
     @abstractmethod
     async def get(self, key: str) -> bytes | None: ...
 
@@ -49,6 +53,9 @@ class Store(ABC):
     async def publish(self, channel: str, message: bytes) -> int:
         """Send to the replicas that listen on ``channel``. Returns how many there are."""
         return 0
+
+    async def broadcast(self, topic: str, message: bytes) -> None:  # noqa: B027
+        """Send to the other replicas' ``hearers``. Topics, which have no spaces, share one subscription."""
 
     async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:  # noqa: B027
         """Hand ``receive`` what other replicas publish, until cancelled."""

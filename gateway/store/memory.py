@@ -29,6 +29,7 @@ class _Shelf:
 
 class MemoryStore(Store):
     def __init__(self) -> None:
+        super().__init__()
         self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._blobs: dict[str, _Blob] = {}

@@ -2,12 +2,15 @@
 
 import asyncio
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import structlog
 from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.client import PubSub
+from redis.asyncio.lock import Lock
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as Disconnected
@@ -18,11 +21,15 @@ from gateway.store.base import Quota, Store, StoreError
 log = structlog.get_logger()
 
 PREFIX = "toolway:1:"
+BROADCASTS = PREFIX + "broadcasts"
 TIMEOUT = 2.0
-# After a failure, fail at once for this long, so that calls do not each wait for a dead server.
-COOLDOWN = 2.0
-LOCK_LEASE = 150.0
-PING_INTERVAL = 10.0
+# After a failure, fail at once for this long, so that calls do not each wait for a dead server. The
+# subscription keeps trying meanwhile: each of its failures extends the time, and an answer ends it.
+COOLDOWN = 5.0
+RECONNECT_PAUSE = 0.2
+# Its holder renews a lock, so this is only how long a dead replica's lock stands in the way.
+LOCK_LEASE = 10.0
+UNREACHABLE = "Redis cannot be reached."
 
 _COUNT = """
 local events = redis.call('INCR', KEYS[1])
@@ -67,6 +74,8 @@ class RedisStore(Store):
     shared = True
 
     def __init__(self, url: str) -> None:
+        super().__init__()
+        self._name = secrets.token_hex(6).encode()
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,
@@ -84,15 +93,24 @@ class RedisStore(Store):
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         if time.monotonic() < self._down_until:
-            raise StoreError("Redis cannot be reached.")
+            raise StoreError(UNREACHABLE)
         try:
             yield
         except (ResponseError, LockError) as error:
             raise StoreError(f"Redis refused: {error}") from None
         except (RedisError, OSError) as error:
-            self._down_until = time.monotonic() + COOLDOWN
+            self._went_down(error)
+            raise StoreError(UNREACHABLE) from None
+
+    def _went_down(self, error: Exception) -> None:
+        if not self._down_until:
             log.warning("redis.unreachable", reason=str(error))
-            raise StoreError("Redis cannot be reached.") from None
+        self._down_until = time.monotonic() + COOLDOWN
+
+    def _answered(self) -> None:
+        if self._down_until:
+            log.info("redis.reachable")
+        self._down_until = 0.0
 
     async def get(self, key: str) -> bytes | None:
         with self._reaching():
@@ -108,11 +126,19 @@ class RedisStore(Store):
         lock = self._redis.lock(f"{PREFIX}lock:{key}", timeout=LOCK_LEASE, sleep=0.02, thread_local=False)
         with self._reaching():
             await lock.acquire()
+        renewing = asyncio.create_task(self._renew(lock))
         try:
             yield
         finally:
+            renewing.cancel()
             with suppress(StoreError), self._reaching():  # The lease ends a lock that cannot be released.
                 await lock.release()
+
+    async def _renew(self, lock: Lock) -> None:
+        while True:
+            await asyncio.sleep(LOCK_LEASE / 4)
+            with suppress(StoreError), self._reaching():
+                await lock.reacquire()
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
         with self._reaching():
@@ -142,24 +168,40 @@ class RedisStore(Store):
         with self._reaching():
             return int(await self._redis.publish(PREFIX + channel, message))
 
+    async def broadcast(self, topic: str, message: bytes) -> None:
+        with self._reaching():
+            await self._redis.publish(BROADCASTS, b" ".join([self._name, topic.encode(), message]))
+
     async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
         while True:
-            with suppress(StoreError), self._reaching():
-                await self._listen([PREFIX + channel for channel in channels], receive)
-            await asyncio.sleep(COOLDOWN / 4)
+            try:
+                async with self._redis.pubsub() as subscription:
+                    await subscription.subscribe(BROADCASTS, *(PREFIX + channel for channel in channels))
+                    await self._read(subscription, receive)
+            except (RedisError, OSError) as error:
+                self._went_down(error)
+            await asyncio.sleep(RECONNECT_PAUSE)
 
-    async def _listen(self, channels: list[str], receive: Callable[[bytes], None]) -> None:
-        async with self._redis.pubsub() as subscription:
-            await subscription.subscribe(*channels)
-            silent = False
-            while True:
-                message = await subscription.get_message(timeout=PING_INTERVAL)
-                if message is None and silent:
-                    raise Disconnected("no answer to a ping")
-                if silent := message is None:
-                    await subscription.ping()
-                elif message["type"] == "message":
-                    receive(message["data"])
+    async def _read(self, subscription: PubSub, receive: Callable[[bytes], None]) -> None:
+        pinged = False
+        while True:
+            message = await subscription.get_message(timeout=TIMEOUT)
+            if message is None and pinged:
+                raise Disconnected("no answer to a ping")
+            if pinged := message is None:
+                await subscription.ping()
+                continue
+            self._answered()
+            if message["type"] == "message":
+                try:
+                    (self._hear if message["channel"] == BROADCASTS.encode() else receive)(message["data"])
+                except Exception:
+                    log.exception("replica.message_failed")
+
+    def _hear(self, broadcast: bytes) -> None:
+        sender, topic, message = broadcast.split(b" ", 2)
+        if sender != self._name and (hearer := self.hearers.get(topic.decode())):
+            hearer(message)
 
     async def close(self) -> None:
         await self._redis.aclose()
