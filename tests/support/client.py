@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
@@ -148,6 +149,36 @@ class Client:
     async def run(self, name, arguments=None):
         """The text of one catalog tool's entry, whether it failed or not."""
         return text_of((await self.execute((name, arguments or {})))["results"][0])
+
+
+@asynccontextmanager
+async def listening(client, *uris):
+    """Yields an async function that gives the next notification's method and params."""
+    if client.version == MODERN:
+        wanted = {"toolsListChanged": True, "promptsListChanged": True, "resourceSubscriptions": list(uris)}
+        opening = client.post(client.message("subscriptions/listen", {"notifications": wanted}, "L"))
+    else:
+        opening = client.http.get(client.url, headers=client.headers_for())
+    async with opening as response:
+        messages = messages_in(response)
+
+        async def heard():
+            message = await anext(messages)
+            params = message.get("params", {})
+            if client.version == MODERN:
+                assert params.pop("_meta") == {META + "subscriptionId": "L"}
+            return message["method"].removeprefix("notifications/"), params
+
+        if client.version == MODERN:
+            method, params = await heard()
+            assert (method, params["notifications"].get("resourceSubscriptions", [])) == (
+                "subscriptions/acknowledged",
+                list(uris),
+            )
+        for uri in uris if client.version == LEGACY else ():
+            await client.request("resources/subscribe", {"uri": uri})
+        yield heard
+        await messages.aclose()
 
 
 def envelope(result):
