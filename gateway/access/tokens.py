@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from joserfc import jws
 from joserfc.errors import ClaimError, ExpiredTokenError
-from joserfc.jwt import JWTClaimsRegistry
+from joserfc.jwt import ClaimsOption, JWTClaimsRegistry
 
 from gateway.access.errors import Forbidden, Unauthorized
 from gateway.access.issuer import ALGORITHMS, MALFORMED, REGISTRY, Issuer
@@ -62,9 +62,9 @@ class TokenVerifier:
             return None
 
     def _check(self, claims: Json, resource: str) -> None:
-        required = dict.fromkeys(("iss", "aud", "exp", "sub"), {"essential": True})
+        needed: ClaimsOption = {"essential": True}
         try:
-            JWTClaimsRegistry(leeway=LEEWAY, **required).validate(claims)
+            JWTClaimsRegistry(leeway=LEEWAY, iss=needed, aud=needed, exp=needed, sub=needed).validate(claims)
         except ExpiredTokenError:
             raise Unauthorized("The token has expired.") from None
         except ClaimError as error:
