@@ -48,7 +48,12 @@ def _upstream_conflicts(config: Config) -> Problems:
                 "`stateless: true` if it keeps none, or run it behind a one-replica Toolway "
                 "and give its `url`",
             )
-        personal = upstream.oauth and upstream.oauth.grant == "authorization_code"
+        personal = upstream.oauth and upstream.oauth.in_browser
+        if personal and any(blank.startswith("caller.") for blank in blanks(upstream.url or "")):
+            yield (
+                (*here, "url"),
+                "`toolway login` signs in for all callers, so this cannot hold a caller's value",
+            )
         if personal and config.access and upstream.identity != "shared":
             yield (
                 (*here, "oauth"),

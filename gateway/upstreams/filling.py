@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from gateway.config.endpoint import unsafe_because
 from gateway.config.upstream import UpstreamSettings
-from gateway.config.variables import fill
+from gateway.config.variables import blanks, fill
 from gateway.protocol.caller import Identity, Scope
 from gateway.protocol.errors import Refused
 
@@ -62,5 +62,7 @@ def filled(settings: UpstreamSettings, values: Mapping[str, str]) -> UpstreamSet
         "env": {name: text(value) for name, value in settings.env.items()},
         "headers": {name: text(value) for name, value in settings.headers.items()},
         "roots": settings.roots if settings.roots == "client" else tuple(map(text, settings.roots)),
+        "oauth": settings.oauth
+        and settings.oauth.for_route({blank: values[blank] for blank in blanks(settings.url or "")}),
     }
     return settings.model_copy(update=changes)

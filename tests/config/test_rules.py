@@ -51,7 +51,7 @@ JWT = "auth: {jwt: {issuer: 'https://id.example.com'%s}}\n"
             "auth: {keys: {a: k}}\nupstreams:\n  a: {url: 'http://h', oauth: {}}",
             "3: upstreams.a.oauth: every caller",
             "{}",
-            "{grant: client_credentials, client_id: a, client_secret: b}",
+            "{grant: client_credentials, client_id: a, client_secret: b, issuer: 'http://i'}",
         ),
         (
             PLAIN + "endpoints:\n  a: {path: '/mcp/{x}'}\n  b: {path: '/mcp/{y}/'}",
