@@ -7,8 +7,10 @@ from gateway.protocol.codec import Json, value_of
 from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.messages import Message
 from gateway.protocol.questions import is_answer
+from gateway.server.eras import BadRequest
 from gateway.server.exchange import Exchange
 from gateway.server.replicas import Replicas
+from gateway.store import StoreError
 
 
 class LegacyQuestions:
@@ -47,7 +49,10 @@ class LegacyQuestions:
         if (owner := self._replicas.owner_of(message.id)) == self._replicas.name:
             self._deliver(reply)
         elif owner:
-            await self._replicas.send(owner, "answer", reply)
+            try:
+                await self._replicas.send(owner, "answer", reply)
+            except StoreError as error:  # Only the status can tell the client that its answer did not arrive.
+                raise BadRequest(errors.INTERNAL_ERROR, str(error), status=503) from None
 
     def _deliver(self, reply: Json) -> None:
         if (waiting := self._waiting.get(tuple(reply["key"]))) and not waiting.done():

@@ -1,6 +1,7 @@
 """A retry that reaches another replica than the one where its request is parked."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gateway.protocol.codec import Json
@@ -16,7 +17,7 @@ CHECK_INTERVAL = 2.0
 MAX_UNANSWERED_CHECKS = 5
 
 OWNER_GONE = (
-    "The replica that held this request has stopped. Nothing was run again; "
+    "The replica that held this request has stopped or cannot be reached. Nothing was run again; "
     "the outcome of what the request had already started is unknown."
 )
 
@@ -38,7 +39,7 @@ class _RemoteSink(Sink):
         self.replicas.post(self.replica, "retry.message", {"ticket": self.ticket, "message": message})
 
     def finish(self, outcome: Json) -> None:
-        self.replicas.post(self.replica, "retry.outcome", {"ticket": self.ticket, **outcome})
+        self.replicas.post(self.replica, "retry.outcome", {"ticket": self.ticket, **outcome}, vital=True)
 
 
 class Forwarding:
@@ -82,8 +83,9 @@ class Forwarding:
             forwarded.unanswered_checks += 1
             if forwarded.unanswered_checks > MAX_UNANSWERED_CHECKS:
                 return
-            if not await self._replicas.send(owner, "retry.check", {"ticket": ticket}):
-                return
+            with suppress(StoreError):  # The call runs on, and Redis may be back before it ends.
+                if not await self._replicas.send(owner, "retry.check", {"ticket": ticket}):
+                    return
 
     def _on_alive(self, body: Json) -> None:
         if forwarded := self._forwarded.get(body["ticket"]):

@@ -20,7 +20,7 @@ class Replicas:
         self.several = store.shared
         self.handlers: dict[str, Callable[[Json], object]] = {}
         self._store = store
-        self._queue: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue(MAX_QUEUED)
+        self._queue: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
 
     def new_id(self) -> str:
         return f"toolway.{self.name}.{secrets.token_urlsafe(18)}"
@@ -40,11 +40,10 @@ class Replicas:
             await asyncio.sleep(SECOND_TRY_AFTER)
         return bool(await self._store.publish(*letter))
 
-    def post(self, replica: str, kind: str, body: Json) -> None:
-        """Send without waiting, in order."""
-        if self.several:
-            with suppress(asyncio.QueueFull):
-                self._queue.put_nowait(self._letter(replica, kind, body))
+    def post(self, replica: str, kind: str, body: Json, *, vital: bool = False) -> None:
+        """Send without waiting, in order. While too much is waiting, only what is ``vital`` goes."""
+        if self.several and (vital or self._queue.qsize() < MAX_QUEUED):
+            self._queue.put_nowait(self._letter(replica, kind, body))
 
     def _letter(self, replica: str, kind: str, body: Json) -> tuple[str, bytes]:
         return f"replica:{replica}", encode([self.name, kind, body])

@@ -1,8 +1,8 @@
 """What every store offers. Times are in seconds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass
 
 
@@ -25,8 +25,7 @@ class Store(ABC):
     shared = False  # Whether other replicas see the same state.
 
     def __init__(self) -> None:
-        # By topic, who hears the other replicas' broadcasts while ``listen`` runs.
-        self.hearers: dict[str, Callable[[bytes], None]] = {}
+        self._hearers: dict[str, list[Callable[[bytes], None]]] = {}
 
     @abstractmethod
     async def get(self, key: str) -> bytes | None: ...
@@ -55,7 +54,18 @@ class Store(ABC):
         return 0
 
     async def broadcast(self, topic: str, message: bytes) -> None:  # noqa: B027
-        """Send to the other replicas' ``hearers``. Topics, which have no spaces, share one subscription."""
+        """Send to the other replicas. Topics, which have no spaces, share one subscription."""
+
+    @contextmanager
+    def hearing(self, topic: str, hear: Callable[[bytes], None]) -> Iterator[None]:
+        """Hear the other replicas' broadcasts, as long as ``listen`` runs."""
+        self._hearers.setdefault(topic, []).append(hear)
+        try:
+            yield
+        finally:
+            self._hearers[topic].remove(hear)
+            if not self._hearers[topic]:
+                del self._hearers[topic]
 
     async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:  # noqa: B027
         """Hand ``receive`` what other replicas publish, until cancelled."""

@@ -200,8 +200,9 @@ class RedisStore(Store):
 
     def _hear(self, broadcast: bytes) -> None:
         sender, topic, message = broadcast.split(b" ", 2)
-        if sender != self._name and (hearer := self.hearers.get(topic.decode())):
-            hearer(message)
+        if sender != self._name:
+            for hear in self._hearers.get(topic.decode(), ()):
+                hear(message)
 
     async def close(self) -> None:
         await self._redis.aclose()

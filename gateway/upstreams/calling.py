@@ -14,7 +14,7 @@ from gateway.protocol.headers import PARAM, Marks, param_headers
 from gateway.protocol.messages import IDENTIFICATION, LOG_LEVELS, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
 from gateway.upstreams.link import Link
-from gateway.upstreams.questions import answer_question, answers_itself, declared_capabilities
+from gateway.upstreams.questions import MAX_QUESTIONS, answer_question, answers_itself, declared_capabilities
 from gateway.upstreams.transport import NO_HEADERS, OnProgress
 
 MAX_ROUNDS = 20
@@ -50,10 +50,12 @@ async def send(link: Link, request: Request) -> Json:
         raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
     headers = _headers(link, request) if link.settings.url else NO_HEADERS
     if not modern:
-        if caller.log_level or link.wants_roots:
+        if caller.log_level or link.questions.wants_roots:
             await _prepare_legacy(link, caller)
         params = {**params, "_meta": {**params.get("_meta", {})}}
-        return await link.request(request.method, params, caller, request.on_progress, headers)
+        result = await link.request(request.method, params, caller, request.on_progress, headers)
+        result.pop("resultType", None)  # It means nothing in this era, but would to a modern client.
+        return result
 
     params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.settings, caller)}}
     for earlier_rounds in range(MAX_ROUNDS):
@@ -71,6 +73,8 @@ async def send(link: Link, request: Request) -> Json:
         questions = {
             key: object_in(asked, key) for asked in [object_in(result, "inputRequests")] for key in asked
         }
+        if len(questions) > MAX_QUESTIONS:
+            raise OutcomeUnknown("it asked too many questions at once")
         if relays and not any(
             answers_itself(link.settings, each.get("method")) for each in questions.values()
         ):
@@ -115,7 +119,7 @@ def _headers(link: Link, request: Request) -> Mapping[str, str]:
 
 async def _prepare_legacy(link: Link, caller: Caller) -> None:
     """A session has one log level, the lowest that anyone wants; ``Caller.relay`` filters the rest."""
-    level = caller.log_level
+    level = caller.log_level and ("debug" if link.shared else caller.log_level)  # Other replicas set it too.
     if (
         level
         and "logging" in link.capabilities
@@ -124,6 +128,6 @@ async def _prepare_legacy(link: Link, caller: Caller) -> None:
         link.log_level = level
         with suppress(RpcError):
             await link.request("logging/setLevel", {"level": level}, caller)
-    if link.wants_roots and link.settings.roots == "client" and "roots" in caller.capabilities:
-        link.wants_roots = False
+    if link.questions.wants_roots and link.settings.roots == "client" and "roots" in caller.capabilities:
+        link.questions.wants_roots = False
         await link.post(messages.notification("notifications/roots/list_changed", {}))

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,24 +13,23 @@ from msgspec import Raw
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import errors, messages
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, MalformedJson, decode, decode_leniently, decoder
-from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, UpstreamError
+from gateway.protocol.codec import Json, MalformedJson, decode_leniently, decoder, deeper_than
+from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError
 from gateway.protocol.framing import Oversized
-from gateway.protocol.messages import MESSAGE, Message, RequestId, object_in
-from gateway.protocol.questions import LIST_ROOTS
-from gateway.protocol.revisions import MODERN
+from gateway.protocol.messages import MAX_DEPTH, MESSAGE, Message, RequestId, object_in
+from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
-from gateway.upstreams.questions import answer_question
+from gateway.upstreams.questions import OpenQuestions
 from gateway.upstreams.transport import NO_HEADERS, OnProgress, Pending, Transport
 
 log = structlog.get_logger()
 
 MAX_REQUEST_SECONDS = 3600
-MAX_QUESTIONS = 100
 # How long a cancelled or timed-out call is taken to be still running.
 ABANDONED_SECONDS = 300
 
 _ARRAY = decoder(list[Raw])
+_ARRAY_START = re.compile(rb"\s*\[\s*\{")
 
 
 class Link:
@@ -42,16 +42,17 @@ class Link:
         self.capabilities: Json = {}
         self.log_level: str | None = None
         self.shared = False  # Whether other replicas use the same session.
-        self.wants_roots = False  # It asked for the client's roots when no client was calling.
+        self.tell_replicas: Callable[[str, Json], None] = lambda method, params: None
+        self.silent = False  # A call timed out, and no message has come since.
         self.watchers: dict[str, Callable[[Json], None]] = {}
         self.failure: str | None = None
         self.rejected = False
         self.ended = asyncio.Event()
         self.tasks = Tasks()
+        self.questions = OpenQuestions(settings, self.tasks, self.post, self._restart_timer)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
-        self._questions: dict[RequestId, tuple[Pending | None, asyncio.Task[None]]] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
 
     @property
@@ -88,6 +89,7 @@ class Link:
         except RpcError as error:
             outcome = error
         except TimeoutError:
+            self.silent = True
             self._abandon(pending)
             raise OutcomeUnknown(self._why_it_timed_out(caller)) from None
         except asyncio.CancelledError:
@@ -96,11 +98,16 @@ class Link:
         finally:
             del self._pending[request_id]
             if pending.questions:
-                self._drop_questions(pending)
+                self.questions.drop(pending)
         if not isinstance(outcome, RpcError):
             return outcome
         if isinstance(outcome, OutcomeUnknown):
             self._abandon(pending)
+        elif outcome.code == errors.HEADER_MISMATCH or (
+            self.version in LEGACY and outcome.code in errors.MODERN_CODES
+        ):
+            # The server's own use of the code. Passed on, it would tell a client to send the call again.
+            outcome.code = errors.INTERNAL_ERROR
         elif outcome.code == errors.UNSUPPORTED_VERSION:
             outcome = Rejected(f"it refuses this protocol version: {outcome.message}")
         raise outcome
@@ -113,7 +120,7 @@ class Link:
 
     def _why_it_timed_out(self, caller: Caller | None) -> str:
         if (self._deadline(caller) or 0) <= self._loop.time() + 0.01:
-            return "the request timed out at its limit of an hour"
+            return f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.settings.timeout):g} s"
         return f"it timed out after {self.settings.timeout:g} s of silence"
 
     def _restart_timer(self, pending: Pending) -> None:
@@ -138,29 +145,34 @@ class Link:
 
     def receive(self, data: bytes, during: Pending | None = None) -> None:
         if type(data) is Oversized:
-            limit = self.settings.max_message_bytes
-            return self._unreadable(data, during, f"it is larger than `max_message_bytes` ({limit})")
+            why = f"it is larger than `max_message_bytes` ({self.settings.max_message_bytes})"
+            return self._unreadable(data, during, why)
         try:
             message = decode_leniently(data, MESSAGE, nan_as_null=True)
         except MalformedJson as error:
             return self._unreadable(data, during, str(error))
+        if message.result is None and deeper_than(MAX_DEPTH, data):
+            return self._unreadable(data, during, "JSON is nested too deeply")
+        if message.jsonrpc != "2.0" and (during is None or message.method):
+            return self._unreadable(data, during, "it is not JSON-RPC 2.0")  # A log line, most likely.
+        self.silent = False
         if message.method is None:
             self._on_reply(message, during)
-        elif message.jsonrpc != "2.0":
-            log.debug("upstream.noise", upstream=self.name, bytes=len(data))
         elif message.id is None:
             self._on_notification(message.method, message.params or {}, during)
         else:
-            self._on_question(message.id, message.method, message.params or {}, during)
+            self.questions.take(message.id, message.method, message.params or {}, during or self._only_call())
         return None
 
     def _unreadable(self, data: bytes, during: Pending | None, why: str) -> None:
-        if data.startswith(b"[{"):  # 2025-03-26 allows an array of messages.
+        oversized = type(data) is Oversized
+        if not oversized and _ARRAY_START.match(data):  # 2025-03-26 allows an array of messages.
             with suppress(MalformedJson):
-                for item in decode(data, _ARRAY):
-                    self.receive(bytes(item), during)
+                for item in map(bytes, decode_leniently(data, _ARRAY, nan_as_null=True)):
+                    if item.startswith(b"{"):
+                        self.receive(item, during)
                 return
-        pending = self._pending.get(messages.salvage_id(data))
+        pending = during if during and oversized else self._pending.get(messages.salvage_id(data))
         if pending and during in (None, pending):
             pending.settle(OutcomeUnknown(f"its answer cannot be read: {why}"))
         elif data.strip():
@@ -183,13 +195,9 @@ class Link:
             if pending and pending.on_progress and not pending.reply.done():
                 self._restart_timer(pending)
                 pending.on_progress(params)
-        elif method in messages.LIST_CHANGED.values():
-            self.on_change()
-        elif method == messages.RESOURCE_UPDATED:
-            uri = str(params.get("uri"))
-            for watched, on_update in self.watchers.items():
-                if uri == watched or uri.startswith(watched.rstrip("/") + "/"):
-                    on_update(params)
+        elif method in messages.LIST_CHANGED.values() or method == messages.RESOURCE_UPDATED:
+            self.changed(method, params)
+            self.tell_replicas(method, params)
         elif method == messages.ACKNOWLEDGED:
             pending = during or self._named(object_in(params, "_meta").get(messages.SUBSCRIPTION_KEY))
             if pending and pending.on_acknowledged:
@@ -201,12 +209,21 @@ class Link:
         else:
             log.debug("upstream.notification", upstream=self.name, method=method[:100])
 
+    def changed(self, method: str, params: Json) -> None:
+        if method != messages.RESOURCE_UPDATED:
+            self.on_change()
+            return
+        uri = str(params.get("uri"))
+        for watched, on_update in self.watchers.items():
+            if uri == watched or uri.startswith(watched.rstrip("/") + "/"):
+                on_update(params)
+
     def _named(self, request_id: object) -> Pending | None:
         return self._pending.get(request_id) if type(request_id) is int else None
 
     def _on_cancelled(self, request_id: object) -> None:
-        if isinstance(request_id, int | str) and request_id in self._questions:
-            self._questions[request_id][1].cancel()
+        if isinstance(request_id, int | str) and not self.modern:
+            self.questions.withdraw(request_id)
         elif (pending := self._named(request_id)) and pending.on_acknowledged:
             pending.settle({})  # A modern server ends a subscription this way.
 
@@ -221,43 +238,6 @@ class Link:
             None if any(at > recently and other != who for other, at in self._abandoned.items()) else calls[0]
         )
 
-    def _on_question(self, question_id: RequestId, method: str, params: Json, during: Pending | None) -> None:
-        if len(self._questions) >= MAX_QUESTIONS or question_id in self._questions:
-            return
-        pending = during or self._only_call()
-        if method == LIST_ROOTS and not (pending and pending.caller):
-            self.wants_roots = True
-
-        def finished(_: object) -> None:
-            del self._questions[question_id]
-            if pending:
-                pending.questions -= 1
-                self._restart_timer(pending)
-
-        task = self.tasks.spawn(
-            self._answer(question_id, method, params, pending.caller if pending else None)
-        )
-        task.add_done_callback(finished)
-        self._questions[question_id] = (pending, task)
-        if pending:
-            pending.questions += 1
-            self._restart_timer(pending)
-
-    async def _answer(self, question_id: RequestId, method: str, params: Json, caller: Caller | None) -> None:
-        try:
-            reply = messages.response(
-                question_id, await answer_question(self.settings, method, params, caller)
-            )
-        except RpcError as error:
-            reply = messages.error_response(question_id, error.body())
-        await self.post(reply)
-
-    def _drop_questions(self, ended: Pending) -> None:
-        for question_id, (pending, task) in self._questions.items():
-            if pending is ended and task.cancel():
-                refusal = RpcError(errors.REFUSED, "The call that this question belongs to has ended.")
-                self.tasks.spawn(self.post(messages.error_response(question_id, refusal.body())))
-
     def retire(self, reason: str) -> None:
         """Take no further request. Those that have their own streams still get their answers."""
         self.failure = self.failure or reason
@@ -270,13 +250,14 @@ class Link:
 
     def lost(self, reason: str) -> None:
         self.retire(reason)
-        error: UpstreamError = OutcomeUnknown(reason)
         for pending in self._pending.values():
-            pending.settle(error)
+            pending.settle(OutcomeUnknown(reason))
 
     async def close(self) -> None:
         self.retire("it was stopped")
-        await self.tasks.cancel()
-        await self.transport.close()
+        try:
+            await self.tasks.cancel()
+        finally:  # Even if this is cancelled, no process stays behind.
+            await self.transport.close()
         if not (self.shared or self.rejected):
             await self.transport.end_session()

@@ -3,44 +3,82 @@
 import asyncio
 from contextlib import suppress
 
-from gateway.protocol.codec import encode, parse
+from gateway.protocol.codec import Json, encode, parse
+from gateway.protocol.errors import Rejected, RpcError, UpstreamError
 from gateway.store import Store, StoreError
 from gateway.upstreams.handshake import agree, initialize
 from gateway.upstreams.link import Link
 
+RENEW_INTERVAL = 30.0
+RETRY_INTERVAL = 0.5
+MAX_UNTOLD_CHANGES = 1000
+
 
 async def join_session(link: Link, store: Store, key: str, stale: str | None) -> None:
     """Adopt the stored session, unless it is the ``stale`` one; else start one and store it."""
-    ttl = link.settings.idle_timeout
     with suppress(StoreError):  # Calls go on in a session of this replica's own until the store is back.
         async with store.lock(key):
             stored = parse(await store.get(key) or b"null")
-            if stored and stored["session"] != stale:
-                link.transport.session = stored["session"]
-                agree(link, stored["version"], stored)
-            else:
+            if not (stored and stored["session"] != stale and await _adopt(link, stored)):
                 await initialize(link)
                 if link.transport.session:
-                    await store.put(key, _record(link), ttl)
+                    await _save(link, store, key)
     if not link.version:
         await initialize(link)
     if link.transport.session:
         link.share()
-        link.tasks.spawn(_keep(link, store, key, ttl))
+        link.tasks.spawn(_keep(link, store, key))
+        link.tasks.spawn(_exchange_changes(link, store, key))
 
 
-def _record(link: Link) -> bytes:
+async def _adopt(link: Link, stored: Json) -> bool:
+    """Whether the upstream still knows the session. It may have restarted while no replica used it."""
+    link.transport.session = stored["session"]
+    agree(link, stored["version"], stored)
+    link.share()
+    try:
+        await link.request("ping", {})
+    except Rejected:
+        link.transport.session, link.shared = None, False
+        agree(link, "", {})
+        return False
+    except UpstreamError:
+        raise
+    except RpcError:
+        pass  # It has no `ping`, but it took the session.
+    return True
+
+
+async def _save(link: Link, store: Store, key: str) -> None:
     agreed = {"version": link.version, "capabilities": link.capabilities, "instructions": link.instructions}
-    return encode({"session": link.transport.session, **agreed})
+    await store.put(key, encode({"session": link.transport.session, **agreed}), link.settings.idle_timeout)
 
 
-async def _keep(link: Link, store: Store, key: str, ttl: float) -> None:
+async def _keep(link: Link, store: Store, key: str) -> None:
     while not link.failure:
-        await asyncio.sleep(min(ttl / 3, 30))
+        pause = RETRY_INTERVAL
         with suppress(StoreError):
             async with store.lock(key):
                 stored = await store.get(key)
                 if stored and parse(stored)["session"] != link.transport.session:
-                    link.retire("another replica replaced its session")
+                    link.reject("another replica replaced its session")
                 else:
-                    await store.put(key, _record(link), ttl)
+                    await _save(link, store, key)
+            pause = min(link.settings.idle_timeout / 3, RENEW_INTERVAL)
+        await asyncio.sleep(pause)
+
+
+async def _exchange_changes(link: Link, store: Store, key: str) -> None:
+    """A server announces a change on one of the session's streams, so whoever hears it tells the others."""
+    untold: asyncio.Queue[bytes] = asyncio.Queue(MAX_UNTOLD_CHANGES)
+
+    def tell(method: str, params: Json) -> None:
+        with suppress(asyncio.QueueFull):
+            untold.put_nowait(encode([method, params]))
+
+    link.tell_replicas = tell
+    with store.hearing(key, lambda change: link.changed(*parse(change))):
+        while True:
+            change = await untold.get()
+            with suppress(StoreError):
+                await store.broadcast(key, change)
