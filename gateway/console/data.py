@@ -56,8 +56,8 @@ async def status(router: Router, query: Query) -> Json:
 async def search(router: Router, query: Query) -> Json:
     """The answer of ``search_tools`` itself, and its size."""
     view = _view(router, _endpoint(router, query))
-    arguments = {key: query[key] for key in ("query", "server", "offset") if key in query}
-    result = await search_tools({**arguments, "detail": "all"}, view, view.settings.max_output_bytes)
+    arguments = {key: query[key] for key in ("query", "server", "offset", "detail") if key in query}
+    result = await search_tools(arguments, view, view.settings.max_output_bytes)
     text = result["content"][0]["text"].encode()
     return {"answer": Raw(text), "bytes": len(text)}
 

@@ -1,7 +1,6 @@
 """The paths under ``/console``. The page's files hold no data and are open; the data needs an admin."""
 
-from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from aiohttp import web
 
@@ -12,14 +11,12 @@ from gateway.protocol.codec import encode
 from gateway.routing.router import Router
 from gateway.telemetry.redaction import redact_json
 
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {
-    "": ("index.html", "text/html"),
-    "/console.css": ("console.css", "text/css"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-    **{
-        f"/{name}.js": (f"{name}.js", "text/javascript")
-        for name in ("elements", "upstreams", "calls", "catalog", "connect", "main")
-    },
+    "" if file.name == "index.html" else f"/{file.name}": (file.read_bytes(), _TYPES[file.suffix])
+    for file in _STATIC.iterdir()
+    if file.suffix in _TYPES
 }
 _DATA = {
     "/api/status": data.status,
@@ -51,8 +48,8 @@ async def _respond(request: web.BaseRequest, router: Router, gatekeeper: Gatekee
     if path == "/":  # Every link is relative, so that a proxy may put any prefix before them.
         return web.Response(status=308, headers={"Location": "../console"})
     if path in _FILES:
-        name, kind = _FILES[path]
-        return web.Response(body=_read(name), content_type=kind, charset="utf-8")
+        body, kind = _FILES[path]
+        return web.Response(body=body, content_type=kind, charset="utf-8")
     if path not in _DATA:
         return _json({"error": {"message": "There is nothing at this path."}}, 404)
     if not (await gatekeeper.identify(request.headers.get("Authorization"), "/console")).admin:
@@ -66,8 +63,3 @@ async def _respond(request: web.BaseRequest, router: Router, gatekeeper: Gatekee
 def _json(body: object, status: int = 200) -> web.Response:
     text = redact_json(encode(body).decode())
     return web.Response(text=text, status=status, content_type="application/json")
-
-
-@cache
-def _read(name: str) -> bytes:
-    return (files(__package__) / "static" / name).read_bytes()

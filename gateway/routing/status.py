@@ -1,11 +1,15 @@
 """How the upstreams are doing, for ``toolway check`` and the console."""
 
+from weakref import WeakKeyDictionary
+
 from gateway.catalog.listing import Listing
 from gateway.protocol.codec import Json, encode
 from gateway.routing.router import Router
 from gateway.upstreams.source import Source
 
 _WORST_FIRST = ("down", "starting", "ready", "idle")
+
+_saved: WeakKeyDictionary[Listing, int] = WeakKeyDictionary()  # An open console asks every few seconds.
 
 
 def upstream_status(router: Router) -> list[Json]:
@@ -36,4 +40,6 @@ def _status(router: Router, name: str) -> Json:
 
 def _bytes_saved(listing: Listing) -> int:
     """The definitions that a model would carry if the tools were listed directly."""
-    return sum(len(encode(tool.definition)) for tool in listing.tools if not tool.exposed)
+    if listing not in _saved:
+        _saved[listing] = sum(len(encode(tool.definition)) for tool in listing.tools if not tool.exposed)
+    return _saved[listing]

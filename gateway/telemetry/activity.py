@@ -7,11 +7,20 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 import structlog
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 
 Outcome = Literal["ok", "tool_error", "protocol_error", "refused", "unavailable", "unknown", "cancelled"]
 
 RECENT_CALLS = 200
+_NOT_FAILURES = ("ok", "cancelled")
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
 
@@ -31,6 +40,7 @@ class Activity:
         self.started_at = time.time()
         self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
         self._upstreams_up = upstreams_up
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         # Labels come from the config or from a fixed set, never from a request.
@@ -81,16 +91,28 @@ class Activity:
             ms=ms,
         )
 
-    def totals(self) -> dict[str, float]:
-        """Every metric, summed over its labels."""
-        totals: dict[str, float] = {}
-        for metric in self._registry.collect():
-            for sample in metric.samples:
-                totals[sample.name] = totals.get(sample.name, 0) + sample.value
-        return totals
+    def totals(self) -> dict[str, int]:
+        """The counts since the start, over all upstreams."""
+        calls = [
+            each
+            for metric in self._seconds.collect()
+            for each in metric.samples
+            if each.name.endswith("_count")
+        ]
+        return {
+            "calls": int(sum(each.value for each in calls)),
+            "failed": int(sum(each.value for each in calls if each.labels["outcome"] not in _NOT_FAILURES)),
+            "searches": _count(self.searches),
+            "overflows": _count(self.overflows),
+            "mirrorBytes": _count(self.mirror_bytes),
+        }
 
     def exposition(self) -> bytes:
         self._up.clear()
         for name, up in self._upstreams_up().items():
             self._up.labels(name).set(up)
         return generate_latest(self._registry)
+
+
+def _count(counter: Counter) -> int:
+    return int(next(iter(counter.collect())).samples[0].value)
