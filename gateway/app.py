@@ -19,7 +19,7 @@ from gateway.server.dispatcher import Dispatcher
 from gateway.server.http import HttpFront
 from gateway.server.listener import Listener
 from gateway.server.stdio import StdioFront
-from gateway.store import open_store
+from gateway.store import StoreError, open_store
 from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
 from gateway.telemetry.logs import configure_logs, flush_logs
@@ -40,7 +40,10 @@ class Gateway:
     def __init__(self, config: Config) -> None:
         pins, self._tracer = read_pins(config), _tracer(config)
         self.config, self.gatekeeper = config, Gatekeeper(config)
-        self.store = open_store(config.redis)
+        try:
+            self.store = open_store(config.redis)
+        except StoreError as error:
+            raise ConfigError(f"redis: {error}") from None
         self.pool = Pool(self.store)
         self.activity = Activity(self._upstreams_up)
         self.router = Router(self.pool, self.store, self.activity, self._tracer)

@@ -13,8 +13,8 @@ from redis.asyncio.client import PubSub
 from redis.asyncio.lock import Lock
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
+from redis.exceptions import AuthenticationError, LockError, RedisError, ResponseError
 from redis.exceptions import ConnectionError as Disconnected
-from redis.exceptions import LockError, RedisError, ResponseError
 
 from gateway.store.base import Quota, Store, StoreError
 
@@ -30,6 +30,7 @@ RECONNECT_PAUSE = 0.2
 # Its holder renews a lock, so this is only how long a dead replica's lock stands in the way.
 LOCK_LEASE = 10.0
 UNREACHABLE = "Redis cannot be reached."
+WRONG_PASSWORD = "Redis refuses the gateway's user or password."
 
 _COUNT = """
 local events = redis.call('INCR', KEYS[1])
@@ -70,12 +71,8 @@ def _milliseconds(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-class RedisStore(Store):
-    shared = True
-
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        self._name = secrets.token_hex(6).encode()
+def _pool(url: str) -> BlockingConnectionPool:
+    try:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,
@@ -85,27 +82,42 @@ class RedisStore(Store):
             # One retry replaces a pooled connection that a restart of Redis closed.
             retry=Retry(NoBackoff(), 1, (Disconnected,)),
         )
-        self._redis = Redis.from_pool(pool)
+        pool.make_connection()  # Checks the URL's options, without connecting.
+    except (ValueError, TypeError, RedisError):  # Their messages may quote a piece of the password.
+        raise StoreError(
+            "The URL's port or one of its options is not valid. A password must be percent-encoded."
+        ) from None
+    return pool
+
+
+class RedisStore(Store):
+    shared = True
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._name = secrets.token_hex(6).encode()
+        self._redis = Redis.from_pool(_pool(url))
         self._count = self._redis.register_script(_COUNT)
         self._save = self._redis.register_script(_SAVE)
-        self._down_until = 0.0
+        self._down_until, self._why_down = 0.0, UNREACHABLE
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
         if time.monotonic() < self._down_until:
-            raise StoreError(UNREACHABLE)
+            raise StoreError(self._why_down)
         try:
             yield
         except (ResponseError, LockError) as error:
             raise StoreError(f"Redis refused: {error}") from None
         except (RedisError, OSError) as error:
             self._went_down(error)
-            raise StoreError(UNREACHABLE) from None
+            raise StoreError(self._why_down) from None
 
     def _went_down(self, error: Exception) -> None:
         if not self._down_until:
             log.warning("redis.unreachable", reason=str(error))
         self._down_until = time.monotonic() + COOLDOWN
+        self._why_down = WRONG_PASSWORD if isinstance(error, AuthenticationError) else UNREACHABLE
 
     def _answered(self) -> None:
         if self._down_until:
