@@ -5,8 +5,11 @@ import glob
 import posixpath
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 from urllib.parse import unquote
+
+from pydantic import AnyUrl
 
 from gateway.catalog.listing import Item, Listing
 from gateway.protocol.codec import Json
@@ -28,10 +31,12 @@ def wrap(upstream: str, uri: str) -> str:
 
 def normalised(uri: str) -> str:
     """The spelling that policy sees, without escapes, dot segments, a query or a fragment."""
-    scheme, separator, rest = uri.strip().partition("://")
+    with suppress(ValueError):  # As servers parse it: `file:/etc`, a default port, a tab in the middle.
+        uri = str(AnyUrl(uri))
+    scheme, separator, rest = re.split("[?#]", uri.strip())[0].partition("://")
     if not separator:
         return unquote(scheme)
-    host, slash, path = unquote(re.split("[?#]", rest)[0]).replace("\\", "/").partition("/")
+    host, slash, path = unquote(rest).replace("\\", "/").partition("/")
     return f"{scheme}://{host}{slash and posixpath.normpath('/' + path.lstrip('/'))}"
 
 
@@ -51,7 +56,8 @@ class Resources:
         for uri in [*apps, *(item.original for item in [*listing.resources, *listing.templates])]:
             self._claims.setdefault(uri, {})[listing.upstream] = None
         for item in listing.resources:
-            self._labels.setdefault((item.upstream, normalised(item.original).lower()), []).append(item.label)
+            labels = self._labels.setdefault((item.upstream, normalised(item.original).lower()), [])
+            labels += item.label, item.original
         for item in listing.templates:
             # As a glob, since fnmatch's patterns never backtrack without bound.
             pattern = fnmatch.translate("*".join(map(glob.escape, _EXPRESSION.split(item.original))))
@@ -86,7 +92,8 @@ class Resources:
         return labels[0] if labels else "unlisted"
 
     def _templates_of(self, upstream: str, uri: str) -> list[str]:
-        return [item.label for item, fits in self._patterns if item.upstream == upstream and fits.match(uri)]
+        fitting = (item for item, fits in self._patterns if item.upstream == upstream and fits.match(uri))
+        return [name for item in fitting for name in (item.label, item.original)]
 
     def claimants(self, uri: str) -> list[str]:
         """The upstreams that list this URI or, if none does, have a template for it."""
