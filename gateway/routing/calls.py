@@ -13,7 +13,7 @@ from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, U
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
 from gateway.routing.links import ResourceLinks
-from gateway.routing.views import View
+from gateway.routing.views import View, Views
 from gateway.store import Store
 from gateway.telemetry.activity import Activity, Outcome
 from gateway.telemetry.redaction import redact
@@ -28,8 +28,8 @@ _NOUNS = {"tools/call": "Tool", "prompts/get": "Prompt"}
 
 
 class CallPath:
-    def __init__(self, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
-        self.links = ResourceLinks(store)
+    def __init__(self, views: Views, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
+        self.links, self._views = ResourceLinks(store), views
         self._limiter, self._activity, self._tracer = Limiter(store), activity, tracer
 
     async def call_tool(self, view: View, tool: Tool, request: Request) -> Json:
@@ -37,10 +37,20 @@ class CallPath:
             request.direct = False  # A relayed question would end this request, and ask for a second yes.
             try:
                 await _confirm(request.caller, tool, request.params.get("arguments"))
+                view = await self._still_offering(tool, request.caller)
             except RpcError:
                 self.record(request.caller, tool.upstream, request.method, tool.name, "refused")
                 raise
         return await self.send(view, tool.upstream, tool.name, request)
+
+    async def _still_offering(self, tool: Tool, caller: Caller) -> View:
+        """The user may take minutes to answer, and policy, pins and sources can change meanwhile."""
+        view = self._views.of(caller.scope)
+        await view.settle([tool.upstream])
+        now = view.catalog.tools.get(tool.name)
+        if now is None or (now.upstream, now.original) != (tool.upstream, tool.original):
+            raise Refused(f"Tool [{tool.name}] was not run: it is no longer available.")
+        return view
 
     async def send(self, view: View, upstream: str, name: str, request: Request) -> Json:
         """Limits, trace, upstream, links, record. ``name`` is what the caller calls the thing."""

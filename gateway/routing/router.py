@@ -41,7 +41,7 @@ WARM_UP_DELAY = 0.5
 class Router:
     def __init__(self, pool: Pool, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
         self.pool, self.views, self.activity = pool, Views(pool), activity
-        self._store, self._path = store, CallPath(store, activity, tracer)
+        self._store, self._path = store, CallPath(self.views, store, activity, tracer)
         self._listeners: set[Listener] = set()
         self._tasks = Tasks()
         self._stale_indexes = asyncio.Event()

@@ -97,7 +97,10 @@ class HttpFront:
     async def _serve(
         self, request: web.BaseRequest, scope: Scope, headers: dict[str, str]
     ) -> web.StreamResponse:
+        config = self._config
         received = read_messages(await self._body(request)) if request.method == "POST" else None
+        if config is not self._config and not self._gatekeeper.renew(scope):
+            raise Unauthorized("Access was withdrawn while the request was arriving.")
         reply = self._replies[request.protocol] = HttpReply(request, headers)
         reply.closed = request.transport is None
         try:
@@ -161,7 +164,7 @@ class HttpFront:
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         identity = await self._gatekeeper.identify(request.headers.get("Authorization"), "/metrics")
-        if not (identity.admin or (identity.key_digest and not identity.allow)):
+        if not (identity.admin or identity.metrics_only):
             raise Forbidden("The metrics need an admin key, or a key with `metrics: true`.")
         self._activity.open_requests.set(len(self._dispatcher.open))
         return web.Response(
