@@ -99,7 +99,7 @@ class Issuer:
                 if each["kty"] != "oct":
                     keys.append(JWKRegistry.import_key(each))
         if not keys:
-            raise _Unusable(f"{url} holds no public key")
+            raise _Unusable(f"{url} is missing, redirects, or holds no public key")
         return keys
 
     async def _discover(self) -> str:

@@ -10,6 +10,8 @@ from gateway.store import MemoryStore, Store, StoreError
 
 WINDOW = 60
 
+_Subject = tuple[str, str, Identity | Limits]  # Its key, how a refusal names it, and its limits.
+
 
 class Limiter:
     def __init__(self, store: Store) -> None:
@@ -19,29 +21,37 @@ class Limiter:
 
     async def admit(self, identity: Identity, upstream: str, limits: Limits) -> list[str]:
         """Count one call against its caller and its upstream. Give the result to ``release``."""
+        subjects: list[_Subject] = [
+            (f"caller:{identity.id}", "You are", identity),
+            (f"upstream:{upstream}", f"The server [{upstream}] is", limits),
+        ]
         held: list[str] = []
         try:
-            await self._take(f"caller:{identity.id}", "You are", identity, held)
-            await self._take(f"upstream:{upstream}", f"The server [{upstream}] is", limits, held)
+            # Places first: a call that is told to retry in a second must not use up anyone's minute.
+            for key, who_is, its in subjects:
+                if its.concurrent_calls:
+                    held.append(self._take_place(key, who_is, its.concurrent_calls))
+            for key, who_is, its in subjects:
+                if its.calls_per_minute:
+                    await self._count(key, who_is, its.calls_per_minute)
         except BaseException:
             self.release(held)
             raise
         return held
 
-    async def _take(self, key: str, who_is: str, limits: Identity | Limits, held: list[str]) -> None:
-        if limits.concurrent_calls:
-            if self._running[key] >= limits.concurrent_calls:
-                raise LimitReached(f"{who_is} at the limit of {limits.concurrent_calls} calls at once.", 1)
-            self._running[key] += 1
-            held.append(key)
-        if limits.calls_per_minute:
-            try:
-                calls, left = await self._store.count(f"rate:{key}", WINDOW)
-            except StoreError:
-                calls, left = await self._while_store_is_down.count(key, WINDOW)
-            if calls > limits.calls_per_minute:
-                what = f"{who_is} at the limit of {limits.calls_per_minute} calls a minute."
-                raise LimitReached(what, max(math.ceil(left), 1))
+    def _take_place(self, key: str, who_is: str, limit: int) -> str:
+        if self._running[key] >= limit:
+            raise LimitReached(f"{who_is} at the limit of {limit} calls at once.", 1)
+        self._running[key] += 1
+        return key
+
+    async def _count(self, key: str, who_is: str, limit: int) -> None:
+        try:
+            calls, left = await self._store.count(f"rate:{key}", WINDOW)
+        except StoreError:
+            calls, left = await self._while_store_is_down.count(key, WINDOW)
+        if calls > limit:
+            raise LimitReached(f"{who_is} at the limit of {limit} calls a minute.", max(math.ceil(left), 1))
 
     def release(self, held: list[str]) -> None:
         for key in held:

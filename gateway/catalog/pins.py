@@ -15,6 +15,7 @@ UpstreamPins = dict[str, list[Json]]
 Pins = dict[str, UpstreamPins]
 
 _MAX_DIFF_LINES = 2000
+_CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 
 
 class _PinFile(msgspec.Struct):
@@ -42,7 +43,7 @@ def write_pins(config: Config, pins: Pins) -> None:
 
 
 def difference(accepted: list[Json], definition: Json) -> str | None:
-    if definition in accepted:
+    if _CANONICAL(definition) in map(_CANONICAL, accepted):  # To Python's ==, true is 1.
         return None
     if not accepted:
         return "it is new since `toolway pin`"
@@ -53,5 +54,5 @@ def difference(accepted: list[Json], definition: Json) -> str | None:
 
 
 def _lines(definition: Json) -> list[str]:
-    text = msgspec.json.format(msgspec.json.encode(definition, order="sorted")).decode()
+    text = msgspec.json.format(_CANONICAL(definition)).decode()
     return text.split("\n")[:_MAX_DIFF_LINES]

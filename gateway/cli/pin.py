@@ -4,7 +4,7 @@ import typer
 
 from gateway.app import Gateway
 from gateway.catalog.listing import definitions
-from gateway.catalog.pins import pin_file, read_pins, write_pins
+from gateway.catalog.pins import difference, pin_file, read_pins, write_pins
 from gateway.cli import options
 from gateway.cli.running import run
 from gateway.cli.trying import try_upstreams
@@ -29,7 +29,7 @@ def command(
         for name, counts in report["pinned"].items():
             print(f"{name}: {counts['tools']} tools pinned, {counts['changed']} of them new or changed")
         for name, why in report["skipped"].items():
-            print(options.printable(f"{name}: its pins stay as they were, since {why}"))
+            print(options.printable(f"{name} was skipped, and its unpinned tools are withheld: {why}"))
         print(f"The pins are in {pin_file(config)}.")
     raise typer.Exit(int(bool(report["skipped"])))
 
@@ -43,7 +43,7 @@ async def _pin(config: Config, key: str | None, values: dict[str, str]) -> Json:
                 skipped[source.name] = source.failure or "it did not answer"
                 continue
             before, current = pins.get(source.name, {}), definitions(source.listing.offer)
-            changed = {name: each for name, each in current.items() if each not in before.get(name, ())}
+            changed = {name: each for name, each in current.items() if difference(before.get(name, []), each)}
             if source.key:  # Other route values and callers have definitions of their own, which stay.
                 pins[source.name] = before | {
                     name: [*before.get(name, ()), each] for name, each in changed.items()

@@ -1,5 +1,6 @@
 """Who may connect, and what each may use."""
 
+import re
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -41,6 +42,13 @@ class JwtRule(Grant):
     scope: str | None = Field(None, description="Applies to tokens with this scope.")
     claims: dict[str, Strings] = Field({}, description="Applies to tokens with one of each claim's values.")
     allow: Strings = Field((), description="Globs on `upstream/name` to allow.")
+
+    @field_validator("scope")
+    @classmethod
+    def _one_scope(cls, scope: str | None) -> str | None:
+        if scope is not None and not re.fullmatch(r"[!#-\[\]-~]+", scope):  # RFC 6749, 3.3.
+            raise ValueError("expected one scope, with no space or quote; give each scope its own rule")
+        return scope
 
 
 class JwtSettings(Settings):
