@@ -2,8 +2,14 @@
 
 import asyncio
 import atexit
+import errno
+import json
 import logging
+import os
+import re
 import sys
+import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -12,27 +18,30 @@ import msgspec
 import structlog
 from structlog.typing import EventDict
 
-from gateway.telemetry.redaction import redact
+from gateway.telemetry.redaction import redact, redact_json
 
 FLUSH_DELAY = 0.02
+MAX_LIBRARY_MESSAGE = 500
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class _Stderr:
     """Gathers the lines of a moment into one write, which keeps a system call out of every tool call."""
 
     def __init__(self) -> None:
+        self.finish: Callable[[str], str] = str
         self._lines: list[str] = []
         self._flusher: asyncio.AbstractEventLoop | None = None
 
     def write(self, line: str) -> None:
-        self._lines.append(line)
         try:
             loop = asyncio.get_running_loop()
-        except RuntimeError:
-            self.flush()
+        except RuntimeError:  # Another thread, which must leave the loop's lines alone.
+            self._send([line])
             return
+        self._lines.append(line)
         if self._flusher is not loop:
             self._flusher = loop
             loop.call_later(FLUSH_DELAY, self.flush)
@@ -42,8 +51,12 @@ class _Stderr:
     def flush(self) -> None:
         lines, self._lines, self._flusher = self._lines, [], None
         if lines:
-            with suppress(OSError):  # A closed pipe must not fail a call.
-                print(redact("\n".join(lines)), file=sys.stderr, flush=True)
+            self._send(lines)
+
+    def _send(self, lines: list[str]) -> None:
+        with suppress(OSError):  # A closed pipe must not fail a call.
+            sys.stderr.write(self.finish("\n".join(lines)) + "\n")
+            sys.stderr.flush()
 
 
 _stderr = _Stderr()
@@ -53,37 +66,76 @@ atexit.register(flush_logs)
 
 def _as_json(_: Any, level: str, event: EventDict) -> str:
     if "exc_info" in event:
-        event = structlog.processors.format_exc_info(None, level, event)
+        event["exception"] = _traceback(event.pop("exc_info"))
     event["level"], event["time"] = level, datetime.now(UTC)
-    return _encode(event).decode()
+    try:
+        return _encode(event).decode()
+    except UnicodeEncodeError:  # A token's claim or a file's name can hold half of a surrogate pair.
+        return json.dumps({**event, "time": msgspec.to_builtins(event["time"])}, default=str)
 
 
-def _escape_controls(_: Any, level: str, event: EventDict) -> EventDict:
+def _finish_json(lines: str) -> str:
+    """Only ASCII goes out: some other characters end a line, or drive the terminal that shows the log."""
+    lines = redact_json(lines)
+    return lines if lines.isascii() else _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], lines)
+
+
+def _as_safe_text(_: Any, level: str, event: EventDict) -> EventDict:
     """Text from a peer must not start a new line or drive the terminal."""
-    return {
-        key: repr(value)[1:-1] if isinstance(value, str) and not value.isprintable() else value
-        for key, value in event.items()
-    }
+    cause = event.pop("exc_info", None)
+    safe = {key: value if type(value) in (int, float) else _printable(value) for key, value in event.items()}
+    return {**safe, "exception": _traceback(cause)} if cause else safe
+
+
+def _printable(value: object) -> str:
+    text = redact(str(value))  # Before it is escaped, which would disguise a secret.
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _traceback(exc_info: object) -> str:
+    """Where it happened and what kind it was. An exception's message may quote a call's arguments."""
+    error = exc_info if isinstance(exc_info, BaseException) else sys.exception()
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = (
+            error.exceptions[0]
+            if isinstance(error, BaseExceptionGroup)
+            else error.__cause__ or error.__context__
+        )
+    return "\n".join(
+        "".join(["Traceback:\n", *traceback.format_tb(each.__traceback__), _kind(each)])
+        for each in reversed(chain)
+    )
+
+
+def _kind(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
+        return f"{type(error).__name__}: {errno.errorcode[error.errno]}"
+    return type(error).__name__
 
 
 class _Libraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        cause = record.exc_info[0] if record.exc_info else None
-        # Only the exception's type: an HTTP parser's error quotes the request, headers included.
-        detail = {"error": cause.__name__} if cause else {}
-        structlog.get_logger().warning("library", logger=record.name, message=record.getMessage(), **detail)
+        # Only the first line and the exception's kind: the rest quotes requests, or a task's arguments.
+        message = redact(record.getMessage()).partition("\n")[0][:MAX_LIBRARY_MESSAGE]
+        detail = {"error": _kind(record.exc_info[1])} if record.exc_info and record.exc_info[1] else {}
+        level = logging.ERROR if record.levelno >= logging.ERROR else logging.WARNING
+        structlog.get_logger().log(level, "library", logger=record.name, message=message, **detail)
 
 
 def configure_logs(level: str, style: str) -> None:
+    flush_logs()
     processors: list[Any] = [_as_json]
+    _stderr.finish = _finish_json
     if style == "text" or (style == "auto" and sys.stderr.isatty()):
+        _stderr.finish = str
         processors = [
-            _escape_controls,
+            _as_safe_text,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper("%H:%M:%S", utc=False),
-            # Rich's tracebacks would show local variables, and with them arguments.
             structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(),
+                colors=sys.stderr.isatty() and not os.environ.get("NO_COLOR"),
                 sort_keys=False,
                 pad_event_to=18,
                 exception_formatter=structlog.dev.plain_traceback,

@@ -1,5 +1,6 @@
 """Keeping known secrets out of every log line, error and page."""
 
+import html
 import json
 import re
 from collections.abc import Iterable
@@ -32,10 +33,19 @@ def hide(secrets: Iterable[str], *, lasting: bool = False) -> None:
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, and as JSON, Python and a URL write it."""
-    quoted = (json.dumps(secret), json.dumps(secret, ensure_ascii=False), repr(secret))
+    """As it is, and as JSON (PHP's and Go's too), Python, HTML and a URL write it."""
+    in_json = json.dumps(secret)
+    by_go = re.sub("[&<>]", lambda mark: f"\\u{ord(mark[0]):04x}", in_json)
+    quoted = (
+        in_json,
+        in_json.replace("/", "\\/"),
+        by_go,
+        json.dumps(secret, ensure_ascii=False),
+        repr(secret),
+    )
     raw = secret.encode(errors="replace")
-    return {secret, *(text[1:-1] for text in quoted), quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    in_urls = (quote(raw), quote(raw, safe=""), quote_plus(raw))
+    return {secret, *(text[1:-1] for text in quoted), html.escape(secret), *in_urls}
 
 
 def redact(text: str) -> str:
@@ -46,13 +56,15 @@ def redact(text: str) -> str:
 
 def redact_json(text: str) -> str:
     """Only inside strings, so that it is still JSON when a secret looks like a number."""
-    # A secret in JSON that is itself in a string has its backslashes doubled, which only decoding undoes.
-    if "\\\\" not in text and not any(secret in text for secret in _known):
+    present = [secret for secret in _known if secret in text]
+    if not present and "\\" not in text:
         return text
-    return _FIELD_OR_STRING.sub(_redact_string, text)
 
-
-def _redact_string(token: re.Match[str]) -> str:
-    if token[1] is None or (clean := redact(value := json.loads(token[1]))) == value:
+    def redact_string(token: re.Match[str]) -> str:
+        # An escape can disguise a secret, so a string that has one is decoded first.
+        if token[1] and ("\\" in token[1] or any(secret in token[1] for secret in present)):
+            value = json.loads(token[1])
+            return token[1] if (clean := redact(value)) == value else json.dumps(clean)
         return token[0]
-    return json.dumps(clean)
+
+    return _FIELD_OR_STRING.sub(redact_string, text)

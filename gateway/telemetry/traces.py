@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import urlsplit
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -10,13 +11,17 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway.telemetry.redaction import redact
+
+_PATH = "/v1/traces"
 _W3C = TraceContextTextMapPropagator()
 
 
 class Tracer:
     def __init__(self, collector_url: str) -> None:
         resource = Resource.create({"service.name": "toolway"}).merge(OTELResourceDetector().detect())
-        url = collector_url.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+        parts = urlsplit(collector_url)
+        url = parts._replace(path=parts.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=5)))
         self._tracer = self._provider.get_tracer("toolway")
@@ -28,9 +33,9 @@ class Tracer:
         source = meta if "traceparent" in meta else headers
         carrier = {key: str(source[key]) for key in _W3C.fields if key in source}
         span = self._tracer.start_span(
-            f"{method} {name}", _W3C.extract(carrier), SpanKind.CLIENT, {"mcp.method.name": method}
+            redact(f"{method} {name}"), _W3C.extract(carrier), SpanKind.CLIENT, {"mcp.method.name": method}
         )
-        onward = dict(meta)
+        onward = {key: value for key, value in meta.items() if key not in _W3C.fields}
         _W3C.inject(onward, set_span_in_context(span))
         return span, onward
 
