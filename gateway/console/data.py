@@ -16,7 +16,7 @@ from gateway.protocol.caller import ANYONE, Scope
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.revisions import MODERN
 from gateway.routing.router import Router
-from gateway.routing.status import upstream_status
+from gateway.routing.status import context_bytes, upstream_status
 from gateway.routing.tools import listed_tools
 from gateway.routing.views import View
 
@@ -44,7 +44,6 @@ async def status(router: Router, query: Query) -> Json:
             "name": name,
             "searched": list(view.searched),
             "leftOut": _with_blanks(router, name),
-            "maxOutputBytes": view.settings.max_output_bytes,
             **_context(view),
         },
         "upstreams": upstream_status(router),
@@ -120,7 +119,7 @@ def _context(view: View) -> Json:
         _contexts[catalog] = {
             "tools": len(tools),
             "exposed": len(catalog.exposed),
-            "directBytes": len(encode([tool.definition for tool in tools])),
-            "listedBytes": len(encode(listed_tools(view, MODERN))),
+            "directBytes": context_bytes([tool.definition for tool in tools]),
+            "listedBytes": context_bytes(listed_tools(view, MODERN)),
         }
     return _contexts[catalog]

@@ -2,8 +2,10 @@
 
 from weakref import WeakKeyDictionary
 
+from msgspec import Raw
+
 from gateway.catalog.listing import Listing
-from gateway.protocol.codec import Json, encode
+from gateway.protocol.codec import Json, compact, encode
 from gateway.routing.router import Router
 from gateway.upstreams.source import Source
 
@@ -38,8 +40,13 @@ def _status(router: Router, name: str) -> Json:
     }
 
 
+def context_bytes(definitions: object) -> int:
+    """Without the spaces and escapes that an upstream sent, which never reach a model."""
+    return len(compact(Raw(encode(definitions))))
+
+
 def _bytes_saved(listing: Listing) -> int:
     """The definitions that a model would carry if the tools were listed directly."""
     if listing not in _saved:
-        _saved[listing] = sum(len(encode(tool.definition)) for tool in listing.tools if not tool.exposed)
+        _saved[listing] = sum(context_bytes(tool.definition) for tool in listing.tools if not tool.exposed)
     return _saved[listing]
