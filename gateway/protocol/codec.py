@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 _STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
 _ESCAPE = re.compile(r"\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)|\\.", re.IGNORECASE)
+_MENDABLE = re.compile(rb"NaN|Infinity|\\u[dD][89a-fA-F]")
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[{]}"')
 
@@ -73,6 +74,8 @@ def decode_leniently(data: bytes, using: msgspec.json.Decoder[T], *, nan_as_null
     except WrongShape:
         raise
     except MalformedJson:
+        if not _MENDABLE.search(data):
+            raise
         return decode(_repair(data.decode(), nan_as_null), using)
 
 

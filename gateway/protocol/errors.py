@@ -20,6 +20,7 @@ UPSTREAM_FAILED = -31001
 LIMIT_REACHED = -31002
 
 ABOUT_THE_REQUEST = (METHOD_NOT_FOUND, INVALID_PARAMS, RESOURCE_NOT_FOUND)
+MODERN_CODES = (HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION)
 
 
 class RpcError(Exception):
@@ -81,6 +82,10 @@ class Unavailable(UpstreamError):
 
 class Rejected(Unavailable):
     """The upstream does not know this session or this era, so a new link may succeed."""
+
+
+class HeadersRefused(Unavailable):
+    """The headers did not match the upstream's schema, so a fresh listing may put them right."""
 
 
 class OutcomeUnknown(UpstreamError):

@@ -8,7 +8,7 @@ _ENDS_KEPT = 200
 
 
 class Oversized(bytes):
-    """Stands for a line that passed the limit. Only its two ends are kept."""
+    """Stands for a line or an event that passed the limit. Only its two ends are kept."""
 
 
 class Lines:
@@ -46,10 +46,6 @@ class Event:
     data: bytes
 
 
-class EventTooLarge(ValueError):
-    pass
-
-
 class Events:
     """A parser of ``text/event-stream``, which also remembers where and when to resume."""
 
@@ -64,6 +60,7 @@ class Events:
         self._lines = Lines(self._limit + len(b"data: "))
         self._name, self._id = "", self.last_id
         self._data = bytearray()
+        self._skipping = False
         self._after_cr = False
         self._first_line = True
 
@@ -75,26 +72,28 @@ class Events:
         self._after_cr = chunk.endswith(b"\r")
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        events = [event for line in self._lines.feed(chunk) if (event := self._read(line))]
-        if self._lines.skipping:
-            raise EventTooLarge
-        return events
+        return [event for line in self._lines.feed(chunk) if (event := self._read(line))]
+
+    @property
+    def skipping(self) -> bool:
+        """Whether the unfinished event has already passed the limit."""
+        return self._skipping or self._lines.skipping
 
     def _read(self, line: bytes) -> Event | None:
-        if type(line) is Oversized:
-            raise EventTooLarge
+        oversized = type(line) is Oversized
         if self._first_line:
             line, self._first_line = line.removeprefix(b"\xef\xbb\xbf"), False
         if not line:
-            event = Event(self._name or "message", bytes(self._data[:-1]))
-            self._name, self._data, self.last_id = "", bytearray(), self._id
+            event = Event(self._name or "message", (Oversized if self._skipping else bytes)(self._data[:-1]))
+            self._name, self._data, self._skipping, self.last_id = "", bytearray(), False, self._id
             return event if event.data else None
         field, _, value = line.partition(b":")
         value = value.removeprefix(b" ")
         if field == b"data":
             self._data += value + b"\n"
-            if len(self._data) > self._limit + 1:
-                raise EventTooLarge
+            if oversized or len(self._data) > self._limit + 1:
+                del self._data[_ENDS_KEPT:-_ENDS_KEPT]
+                self._skipping = True
         elif field == b"event":
             self._name = value.decode(errors="replace")
         elif field == b"id" and b"\0" not in value:

@@ -11,7 +11,7 @@ from gateway.protocol.codec import Json, decoder, value_of
 
 RequestId = int | str
 
-MAX_DEPTH = 200  # Of a client's message.
+MAX_DEPTH = 200  # Of a message that is decoded whole, which is any but an upstream's result.
 
 RESERVED = "io.modelcontextprotocol/"
 VERSION_KEY = RESERVED + "protocolVersion"
@@ -33,10 +33,10 @@ LIST_CHANGED = {kind: f"notifications/{kind}/list_changed" for kind in ("tools",
 IDENTIFICATION = {"name": "toolway", "version": __version__}
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
-_ID_FIRST = re.compile(
-    rb'\s*\{(?:\s*"jsonrpc"\s*:\s*"2\.0"\s*,)?\s*"id"\s*:\s*(\d{1,18})\s*,\s*"(?!method|params)'
-)
-_ID_LAST = re.compile(rb'"id"\s*:\s*(\d{1,18})\s*(?:,\s*"jsonrpc"\s*:\s*"2\.0"\s*)?\}\s*$')
+_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
+_ID = rb'"id"\s*:\s*(\d{1,18})'
+_RESPONSE_START = re.compile(rb'\s*\{(?:\s*(?:%b|%b)\s*,)*\s*"(?:result|error)"' % (_VERSION, _ID))
+_ID_LAST = re.compile(rb"%b\s*(?:,\s*%b\s*)?\}\s*$" % (_ID, _VERSION))
 
 
 class Message(msgspec.Struct, gc=False, omit_defaults=True):
@@ -74,7 +74,11 @@ def error_response(request_id: RequestId | None, error: Json) -> Json:
 
 def salvage_id(data: bytes) -> int | None:
     """The id of a response that cannot be parsed, from where serialisers put it: first or last."""
-    match = _ID_FIRST.match(data[:200]) or _ID_LAST.search(data[-200:])
+    head, tail = data[:200], data[-200:]
+    start = _RESPONSE_START.match(head)
+    if start is None or not re.search(_VERSION, head + tail):
+        return None
+    match = start if start[1] else _ID_LAST.search(tail)
     return int(match[1]) if match else None
 
 

@@ -30,7 +30,6 @@ _CACHEABLE = frozenset(
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")
 _OUR_META = Raw(encode({SERVER_INFO_KEY: IDENTIFICATION}))
 _ONLY_SERVER_INFO = encode({SERVER_INFO_KEY: {}})[:-2]
-_MODERN_CODES = (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY, errors.UNSUPPORTED_VERSION)
 
 
 def drop_server_info(result: Json) -> None:
@@ -110,8 +109,8 @@ def adapt_tool(definition: Json, version: str) -> Json:
 def adapt_error(error: RpcError, version: str) -> Json:
     body = error.body()
     if version != MODERN:
-        return {**body, "code": errors.INVALID_REQUEST} if error.code in _MODERN_CODES else body
+        return {**body, "code": errors.INVALID_REQUEST} if error.code in errors.MODERN_CODES else body
     if error.code == errors.RESOURCE_NOT_FOUND:
         return {**body, "code": errors.INVALID_PARAMS}
-    reserved = -32099 <= error.code <= -32000 and error.code not in _MODERN_CODES
+    reserved = -32099 <= error.code <= -32000 and error.code not in errors.MODERN_CODES
     return {**body, "code": errors.INTERNAL_ERROR} if reserved else body

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec import Raw
+from msgspec.json import Decoder
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
 
 from gateway.catalog.listing import Offer
 from gateway.protocol import errors
-from gateway.protocol.codec import Json, MalformedJson, decode, decoder, value_of
+from gateway.protocol.codec import Json, MalformedJson, decode, value_of
 from gateway.protocol.errors import RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import LIST_CHANGED, object_in
 from gateway.upstreams.calling import modern_meta
@@ -20,13 +21,7 @@ MAX_BACKOFF = 30.0
 # A server may hold a stream's headers back until it has something to say.
 STREAM_PATIENCE = 0.3
 
-_ITEMS = decoder(list[Raw])
-_LISTS = (
-    ("tools", "tools/list", "tools"),
-    ("prompts", "prompts/list", "prompts"),
-    ("resources", "resources/list", "resources"),
-    ("resources", "resources/templates/list", "resourceTemplates"),
-)
+_ITEMS: Decoder[list[Raw] | None] = Decoder(list[Raw] | None)  # Go writes an empty list as null.
 
 
 def until_it_works(on_failure: Callable[[RetryCallState], None] | None = None) -> AsyncRetrying:
@@ -44,22 +39,41 @@ async def _ask(link: Link, method: str, params: Json, on_open: Callable[[], None
 
 
 async def fetch_offer(link: Link, previous: Offer | None) -> Offer:
-    lists: list[list[Raw]] = []
-    earlier = (
-        [previous.tools, previous.prompts, previous.resources, previous.templates] if previous else [[]] * 4
+    last = previous or Offer(link.modern, {}, "", [], [], [], [])
+    return Offer(
+        link.modern,
+        link.capabilities,
+        link.instructions,
+        await _fetch_tools(link, last.tools),
+        await _fetch_others(link, "prompts/list", "prompts", last.prompts),
+        await _fetch_others(link, "resources/list", "resources", last.resources),
+        await _fetch_others(link, "resources/templates/list", "resourceTemplates", last.templates),
     )
-    for (capability, method, key), before in zip(_LISTS, earlier, strict=True):
-        declared = link.capabilities.get(capability) is not None
-        try:
-            # Some servers have tools and declare nothing.
-            lists.append(await _fetch_pages(link, method, key) if declared or key == "tools" else [])
-        except UpstreamError:
-            raise
-        except RpcError as error:
-            if key == "tools" and declared and error.code != errors.METHOD_NOT_FOUND:
-                raise Unavailable(f"it answered {method} with an error: {error.message}") from None
-            lists.append(before)
-    return Offer(link.modern, link.capabilities, link.instructions, *lists)
+
+
+async def _fetch_tools(link: Link, before: list[Raw]) -> list[Raw]:
+    """Asked of every server: some have tools and declare nothing."""
+    try:
+        return await _fetch_pages(link, "tools/list", "tools")
+    except UpstreamError:
+        raise
+    except RpcError as error:
+        if link.capabilities.get("tools") is not None and error.code != errors.METHOD_NOT_FOUND:
+            raise Unavailable(f"it answered tools/list with an error: {error.message}") from None
+        return before
+
+
+async def _fetch_others(link: Link, method: str, key: str, before: list[Raw]) -> list[Raw]:
+    """One of these lists that fails, or never comes, does not cost the server its tools."""
+    if link.capabilities.get(method.partition("/")[0]) is None:
+        return []
+    try:
+        async with asyncio.timeout(link.settings.connect_timeout / 4):
+            return await _fetch_pages(link, method, key)
+    except (RpcError, TimeoutError):
+        if link.failure:
+            raise Unavailable(link.failure) from None
+        return before
 
 
 async def _fetch_pages(link: Link, method: str, key: str) -> list[Raw]:
@@ -69,16 +83,31 @@ async def _fetch_pages(link: Link, method: str, key: str) -> list[Raw]:
     while True:
         page = await _ask(link, method, {"cursor": cursors[-1]} if cursors else {})
         try:
-            items += decode(page[key], _ITEMS)
+            listed = decode(page[key], _ITEMS)
             cursor = value_of(page.get("nextCursor"))
         except (KeyError, MalformedJson):
             raise RpcError(errors.INTERNAL_ERROR, f"there is no list named `{key}` in it") from None
+        items += listed or []
         if not isinstance(cursor, str) or cursor in cursors:
             return items
         cursors.append(cursor)
         size += len(page[key])
         if len(cursors) >= MAX_PAGES or size > link.settings.max_message_bytes:
             raise RpcError(errors.INTERNAL_ERROR, "its pages never end")
+
+
+async def check_life(link: Link) -> None:
+    """Give up a link that stays silent after a timeout. Any message proves life, even an error."""
+    try:
+        async with asyncio.timeout(link.settings.connect_timeout):
+            await _ask(link, "server/discover" if link.modern else "ping", {})
+    except RpcError:
+        if link.transport.has_streams:  # An HTTP status is an answer too, and other failures pass.
+            return
+    except TimeoutError:
+        pass
+    if link.silent and not link.questions:
+        link.lost("it stopped answering")
 
 
 async def follow_changes(link: Link) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gateway.config.upstream import UpstreamSettings
-from gateway.protocol.codec import encode
+from gateway.protocol.codec import MalformedJson, encode
 from gateway.protocol.errors import Rejected, RpcError, Unavailable, UpstreamError
 from gateway.store import Store
 from gateway.upstreams.changes import follow_changes
@@ -35,7 +35,7 @@ class Dialer:
         self.settings = settings
         self.version: str | None = None  # What the last link that could choose agreed on.
         self._name, self._store, self._on_change = name, store, on_change
-        self._client = HttpClient(name, settings, store, state_dir) if settings.url else None
+        self._client = HttpClient(name, settings, store, state_dir, on_change) if settings.url else None
         self._known_legacy = False
 
     async def dial(self, owner: str, legacy: bool, previous: Link | None) -> Link:
@@ -61,6 +61,8 @@ class Dialer:
             raise
         except RpcError as error:  # No call was sent, whatever became of the handshake.
             raise Unavailable(error.message) from None
+        except MalformedJson as error:
+            raise Unavailable(f"its greeting cannot be read: {error}") from None
         self.version, self._known_legacy = link.version, not link.modern
         return link
 

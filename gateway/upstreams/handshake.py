@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from gateway.protocol import errors, messages
-from gateway.protocol.codec import Json, value_of
+from gateway.protocol.codec import Json, MalformedJson, value_of
 from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import IDENTIFICATION, list_in, object_in
 from gateway.protocol.revisions import LEGACY, MODERN
@@ -31,11 +31,13 @@ def agree(link: Link, version: str, result: Json) -> None:
 async def _probe(link: Link) -> Json | RpcError:
     try:
         result = await link.request("server/discover", {"_meta": modern_meta(link.settings, None)})
+        if MODERN in list_in(result, "supportedVersions"):
+            return result
     except RpcError as error:
         return error
-    return (
-        result if MODERN in list_in(result, "supportedVersions") else Rejected(f"it does not speak {MODERN}")
-    )
+    except MalformedJson:
+        pass
+    return Rejected(f"it does not speak {MODERN}")
 
 
 async def discover(link: Link) -> None:
@@ -69,9 +71,12 @@ async def speaks_modern(link: Link) -> bool:
     try:
         if not (await asyncio.wait([probe], timeout=PROBE_PATIENCE))[0]:
             # It is silent, or slow to start. If slow, it will answer the probe and refuse this.
-            with suppress(Rejected):
-                await initialize(link)
-                return False
+            try:
+                with suppress(Rejected):
+                    await initialize(link)
+                    return False
+            except OutcomeUnknown as error:
+                raise ProbeFailed(error.message) from None
             if not probe.done():
                 await discover(link)
                 return True
@@ -83,7 +88,7 @@ async def speaks_modern(link: Link) -> bool:
     if isinstance(outcome, Unavailable) and not isinstance(outcome, Rejected):
         raise outcome
     if isinstance(outcome, RpcError):
-        if outcome.code in (errors.HEADER_MISMATCH, errors.MISSING_CAPABILITY):
+        if outcome.code == errors.MISSING_CAPABILITY:
             raise Unavailable(f"it refused `server/discover`: {outcome.message}")
         return False
     agree(link, MODERN, outcome)

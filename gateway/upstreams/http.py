@@ -10,8 +10,15 @@ from aiohttp import ClientResponse
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, MalformedJson, decode, encode
-from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, Unavailable, UpstreamError
-from gateway.protocol.framing import Events, EventTooLarge
+from gateway.protocol.errors import (
+    HeadersRefused,
+    OutcomeUnknown,
+    Rejected,
+    RpcError,
+    Unavailable,
+    UpstreamError,
+)
+from gateway.protocol.framing import Events
 from gateway.protocol.messages import MESSAGE, Message
 from gateway.protocol.revisions import MODERN
 from gateway.tasks import Tasks
@@ -23,11 +30,11 @@ POST_HEADERS = {"Content-Type": "application/json", "Accept": f"application/json
 
 MAX_FRUITLESS_RESUMES = 5
 _MAX_ERROR_BYTES = 2**20
-_STALE = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
+STALE = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
 _ADVICE = {401: "; check its credentials", 403: "; check its credentials", 404: "; check its `url`"}
 
 
-def too_large(limit: int) -> OutcomeUnknown:
+def _too_large(limit: int) -> OutcomeUnknown:
     return OutcomeUnknown(f"its answer is larger than `max_message_bytes` ({limit})")
 
 
@@ -47,8 +54,23 @@ async def _read_body(response: ClientResponse, limit: int) -> bytes:
     while not response.content.at_eof():
         chunks.append(chunk := await response.content.readany())
         if (size := size + len(chunk)) > limit:
-            raise too_large(limit)
+            raise _too_large(limit)
     return b"".join(chunks)
+
+
+async def error_body(response: ClientResponse) -> bytes:
+    """The status has said what happened, so a body that cannot be had is no further failure."""
+    try:
+        return await _read_body(response, _MAX_ERROR_BYTES)
+    except (OutcomeUnknown, *NETWORK_ERRORS):
+        return b""
+
+
+async def linger(response: ClientResponse) -> None:
+    """A body's end follows what was needed of it shortly. Waiting for it keeps the connection in the pool."""
+    with suppress(*NETWORK_ERRORS):
+        async with response, asyncio.timeout(1):
+            await response.content.wait_eof()
 
 
 class HttpTransport(Transport):
@@ -74,7 +96,7 @@ class HttpTransport(Transport):
         response = await self._client.request("POST", sent, encode(message))
         try:
             if response.status >= 400:
-                raise self._refusal(response.status, await _read_body(response, _MAX_ERROR_BYTES), pending)
+                raise self._refusal(response.status, await error_body(response), pending)
             if method == "initialize":
                 self.session = response.headers.get(mcp.SESSION)
             if pending is None:
@@ -103,13 +125,16 @@ class HttpTransport(Transport):
             return status_error(status)
         error = RpcError.of(message.error)
         answers_us = pending is not None and message.id == pending.id
-        if status in (400, 404):
-            # Servers say that a session is gone with either status, and with any code.
-            lost_session = _STALE.search(error.message) and not (answers_us and self.version == MODERN)
-            if lost_session or (
-                status == 404 and self.session and error.code not in errors.ABOUT_THE_REQUEST
-            ):
+        if status == 400 and error.code == errors.UNSUPPORTED_VERSION:
+            return Rejected(f"it refuses this protocol version: {error.message}")
+        # Servers say that a session is gone with either status, and with almost any code.
+        if status in (400, 404) and not (answers_us and self.version == MODERN):
+            about_the_request = error.code in errors.ABOUT_THE_REQUEST
+            says_so = STALE.search(error.message) and not (answers_us and about_the_request)
+            if says_so or (status == 404 and self.session and not about_the_request):
                 return Rejected(f"it answered HTTP {status}: {error.message}")
+        if status == 400 and error.code == errors.HEADER_MISMATCH and self.version in (MODERN, None):
+            return HeadersRefused(f"it refused the request's headers: {error.message}")
         return error if answers_us or status == 400 else status_error(status)
 
     async def _read_reply(self, response: ClientResponse, pending: Pending) -> None:
@@ -149,11 +174,12 @@ class HttpTransport(Transport):
                 for event in events.feed(chunk):
                     if event.name == "message":
                         self.receiver.receive(event.data, pending)
+                    elif event.name == "endpoint" and not self.version:
+                        raise Rejected("it speaks the old HTTP+SSE transport")
                 if pending and pending.reply.done():
                     break
-        except EventTooLarge:
-            response.close()
-            raise too_large(self._limit) from None
+                if pending and events.skipping:
+                    raise _too_large(self._limit)
         except NETWORK_ERRORS:
             response.close()
         except BaseException:
@@ -161,16 +187,10 @@ class HttpTransport(Transport):
             raise
         else:
             if not response.content.is_eof():
-                self._tasks.spawn(self._linger(response))
-
-    @staticmethod
-    async def _linger(response: ClientResponse) -> None:
-        """The stream's end follows its reply shortly. Waiting for it keeps the connection in the pool."""
-        with suppress(*NETWORK_ERRORS):
-            async with response, asyncio.timeout(1):
-                await response.content.wait_eof()
+                self._tasks.spawn(linger(response))
 
     async def follow(self, on_open: Callable[[], None]) -> bool:
+        await asyncio.sleep(self._own_stream.retry_seconds or 0)
         try:
             response = await self._get(self._own_stream)
         except Rejected:

@@ -1,13 +1,20 @@
 """Who answers an upstream's question: the config, the caller, or nobody."""
 
+import asyncio
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import REFUSED, RpcError
-from gateway.protocol.messages import APPS_EXTENSION
+from gateway.protocol.errors import REFUSED, OutcomeUnknown, RpcError
+from gateway.protocol.messages import APPS_EXTENSION, RequestId, error_response, response
 from gateway.protocol.questions import LIST_ROOTS
+from gateway.tasks import Tasks
+from gateway.upstreams.transport import Pending
+
+MAX_QUESTIONS = 100  # Open at once for one call, and for no call.
 
 
 def declared_capabilities(settings: UpstreamSettings, of_caller: Json | None = None) -> Json:
@@ -45,3 +52,66 @@ async def answer_question(
 
 def _root(folder: Path, root: str) -> Json:
     return {"uri": root if "://" in root else (folder / Path(root).expanduser()).resolve().as_uri()}
+
+
+class OpenQuestions:
+    """The requests that a legacy server has sent on one link, until each is answered."""
+
+    def __init__(
+        self,
+        settings: UpstreamSettings,
+        tasks: Tasks,
+        post: Callable[[Json], Coroutine[Any, Any, None]],
+        restart_timer: Callable[[Pending], None],
+    ) -> None:
+        self.wants_roots = False  # It asked for the client's roots when no client was calling.
+        self._settings, self._tasks, self._post, self._restart_timer = settings, tasks, post, restart_timer
+        self._open: dict[RequestId, tuple[Pending | None, asyncio.Task[None]]] = {}
+        self._of_no_call = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def take(self, question_id: RequestId, method: str, params: Json, call: Pending | None) -> None:
+        # What the gateway answers by itself is no sign that the call is getting on.
+        if call and (call.caller is None or method == "ping" or answers_itself(self._settings, method)):
+            call = None
+        if question_id in self._open or (call.questions if call else self._of_no_call) >= MAX_QUESTIONS:
+            if call:
+                call.settle(OutcomeUnknown("it asked too many questions at once, or two under one id"))
+            return
+        if method == LIST_ROOTS and call is None:
+            self.wants_roots = True
+
+        def finished(_: object) -> None:
+            del self._open[question_id]
+            self._count(call, -1)
+
+        task = self._tasks.spawn(self._answer(question_id, method, params, call.caller if call else None))
+        task.add_done_callback(finished)
+        self._open[question_id] = (call, task)
+        self._count(call, 1)
+
+    def _count(self, call: Pending | None, change: int) -> None:
+        if call:
+            call.questions += change
+            self._restart_timer(call)
+        else:
+            self._of_no_call += change
+
+    async def _answer(self, question_id: RequestId, method: str, params: Json, caller: Caller | None) -> None:
+        try:
+            reply = response(question_id, await answer_question(self._settings, method, params, caller))
+        except RpcError as error:
+            reply = error_response(question_id, error.body())
+        await self._post(reply)
+
+    def withdraw(self, question_id: RequestId) -> None:
+        if question_id in self._open:
+            self._open[question_id][1].cancel()
+
+    def drop(self, ended: Pending) -> None:
+        for question_id, (call, task) in self._open.items():
+            if call is ended and task.cancel():
+                refusal = RpcError(REFUSED, "The call that this question belongs to has ended.")
+                self._tasks.spawn(self._post(error_response(question_id, refusal.body())))

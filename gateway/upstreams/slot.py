@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import Unavailable
 from gateway.tasks import Tasks
-from gateway.upstreams.changes import until_it_works, watch_resource
+from gateway.upstreams.changes import check_life, until_it_works, watch_resource
 from gateway.upstreams.link import Link
 
 # After a failed attempt, calls fail at once for this long, and then wait only briefly for the next.
@@ -40,6 +40,7 @@ class Slot:
         self.served = False  # Whether this link has had a call, and so may hold state.
         self._dial, self._on_end, self._tasks = dial, on_end, tasks
         self._dialing: asyncio.Task[Link | Unavailable] | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._failure: Unavailable | None = None
         self._failed_at = 0.0
         self._subscriptions: dict[str, _Subscription] = {}
@@ -72,7 +73,8 @@ class Slot:
             self._failure, self._failed_at = error, time.monotonic()
             return error
         finally:
-            self._dialing = None
+            if self._dialing is asyncio.current_task():  # After ``stop``, another may have begun.
+                self._dialing = None
         self._failure = None
         self._tasks.spawn(self._hold(self.link))
         return self.link
@@ -82,6 +84,10 @@ class Slot:
         self._on_end(self, link)
         self.served = False
         await link.close()
+
+    def check(self, link: Link) -> None:
+        if link.silent and not link.failure and (self._checking is None or self._checking.done()):
+            self._checking = link.tasks.spawn(check_life(link))
 
     def stop(self, reason: str) -> None:
         if self._dialing:

@@ -15,10 +15,16 @@ from tenacity import RetryCallState
 
 from gateway.catalog.listing import Listing, Offer
 from gateway.config.upstream import UpstreamSettings
-from gateway.protocol import errors
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import LimitReached, Rejected, RpcError, Unavailable, UpstreamError
+from gateway.protocol.errors import (
+    HeadersRefused,
+    LimitReached,
+    Rejected,
+    RpcError,
+    Unavailable,
+    UpstreamError,
+)
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.protocol.revisions import MODERN
 from gateway.store import Store
@@ -34,7 +40,7 @@ log = structlog.get_logger()
 
 State = Literal["starting", "ready", "down", "idle"]
 
-MIN_PAUSE, MAX_PAUSE = 0.05, 5.0
+MIN_PAUSE, MAX_PAUSE_IF_CHANGED, MAX_PAUSE = 0.05, 1.0, 5.0
 IDLE = "it was idle"
 
 
@@ -52,9 +58,18 @@ class Surroundings:
 
 class Source:
     def __init__(
-        self, name: str, key: object, settings: UpstreamSettings, owner: str | None, around: Surroundings
+        self,
+        name: str,
+        key: object,
+        settings: UpstreamSettings,
+        owner: str | None,
+        around: Surroundings,
+        after: asyncio.Task[None] | None = None,
     ) -> None:
-        """``owner`` is the one caller that it serves: "" for everyone alike, None for a link each."""
+        """``owner`` is the one caller that it serves: "" for everyone alike, None for a link each.
+
+        ``after`` is the closing of the source whose place it takes.
+        """
         self.name, self.key, self.settings = name, key, settings
         self.listing: Listing | None = None
         self.failure: str | None = None
@@ -70,7 +85,7 @@ class Source:
         self._main = self._new_slot(owner or "", legacy=False)
         self._slots: dict[tuple[str, bool], Slot] = {}
         self._speaks_legacy_too = settings.protocol == "auto"
-        self._supervisor: asyncio.Task[None] | None = self._tasks.spawn(self._supervise())
+        self._supervisor: asyncio.Task[None] | None = self._tasks.spawn(self._supervise(after))
 
     @property
     def state(self) -> State:
@@ -107,9 +122,10 @@ class Source:
         # A server of both eras is called in the caller's. Modern HTTP keeps no state to isolate.
         legacy = self._modern_http and self._speaks_legacy_too and not caller.modern
         owner = caller.scope.identity.id if self._isolated and (legacy or not self._modern_http) else ""
+        self._main.last_used = time.monotonic()  # The listing stays fresh while any link is in use.
+        if self._supervisor is None:
+            self._supervisor = self._tasks.spawn(self._supervise())
         if not (owner or legacy):
-            if self._supervisor is None:
-                self._supervisor = self._tasks.spawn(self._supervise())
             return self._main
         if (slot := self._slots.get((owner, legacy))) is None:
             self._slots = {key: each for key, each in self._slots.items() if each.live}
@@ -127,8 +143,10 @@ class Source:
             slot.served = True
             result = await send(link, request)
         except RpcError as error:
-            if not await self._recover(error, slot, link, request) or retried:
-                raise self._ours(error) from None
+            if not self._recover(error, slot, link) or retried:
+                raise
+            if isinstance(error, HeadersRefused):
+                await self._mark_afresh(request)
             return await self.request(request, retried=True)
         finally:
             slot.calls -= 1
@@ -144,7 +162,7 @@ class Source:
             ]
         return result
 
-    async def _recover(self, error: RpcError, slot: Slot, link: Link | None, request: Request) -> bool:
+    def _recover(self, error: RpcError, slot: Slot, link: Link | None) -> bool:
         """Whether the request provably did not run, and may succeed if it is sent again."""
         if isinstance(error, Rejected):
             if link:
@@ -154,22 +172,18 @@ class Source:
             return True
         if isinstance(error, UpstreamError):
             self._stale.set()  # Listing shows whether the whole upstream is down.
-        elif error.code == errors.HEADER_MISMATCH and request.method == "tools/call":
-            self._listed.clear()
-            self._stale.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(MAX_PAUSE * 2):
-                    await self._listed.wait()
-            tools = self.listing.tools if self.listing else []
-            request.marks = next((t.marks for t in tools if t.original == request.params["name"]), {})
-            return True
-        return False
+            if link:
+                slot.check(link)
+        return isinstance(error, HeadersRefused)
 
-    @staticmethod
-    def _ours(error: RpcError) -> RpcError:
-        """A mismatch on the upstream's hop is nothing that the client could mend."""
-        mismatch = error.code == errors.HEADER_MISMATCH
-        return Unavailable(f"it refused the request's headers: {error.message}") if mismatch else error
+    async def _mark_afresh(self, request: Request) -> None:
+        self._listed.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(MAX_PAUSE * 2):
+                await self._listed.wait()
+        if self.listing and request.method == "tools/call":
+            name = request.params["name"]
+            request.marks = next((tool.marks for tool in self.listing.tools if tool.original == name), {})
 
     def _link_ended(self, slot: Slot, link: Link) -> None:
         stateless = self.settings.stateless or (link.modern and link.transport.has_streams)
@@ -181,7 +195,9 @@ class Source:
                 self._fail(link.failure or "")
             self._stale.set()
 
-    async def _supervise(self) -> None:
+    async def _supervise(self, after: asyncio.Task[None] | None = None) -> None:
+        if after:
+            await asyncio.wait([after])
         pause = MIN_PAUSE
         while True:
             retrying = until_it_works(self._attempt_failed).copy(sleep=self._doze)
@@ -190,7 +206,8 @@ class Source:
             await self._doze(self.settings.refresh * random.uniform(0.9, 1.1), at_least=0)
             # A server that announces changes without end, or keeps crashing, is listed ever more rarely.
             quiet = time.monotonic() - listed_at
-            pause = MIN_PAUSE if changed or quiet > pause else min(pause * 2, MAX_PAUSE)
+            longest = MAX_PAUSE_IF_CHANGED if changed else MAX_PAUSE
+            pause = MIN_PAUSE if quiet > pause else min(pause * 2, longest)
             await asyncio.sleep(max(pause - quiet, 0))
 
     async def _doze(self, seconds: float, at_least: float = 0.25) -> None:

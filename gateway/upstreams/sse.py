@@ -8,9 +8,17 @@ from yarl import URL
 
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import Rejected, Unavailable, UpstreamError
-from gateway.protocol.framing import Events, EventTooLarge
+from gateway.protocol.framing import Events
 from gateway.tasks import Tasks
-from gateway.upstreams.http import EVENT_STREAM, POST_HEADERS, is_stream, status_error, too_large
+from gateway.upstreams.http import (
+    EVENT_STREAM,
+    POST_HEADERS,
+    STALE,
+    error_body,
+    is_stream,
+    linger,
+    status_error,
+)
 from gateway.upstreams.http_client import NETWORK_ERRORS, HttpClient
 from gateway.upstreams.transport import Pending, Transport
 
@@ -38,7 +46,7 @@ class SseTransport(Transport):
             raise self._failure
 
     async def _read(self, response: ClientResponse) -> None:
-        events, reason = Events(self._limit), "its stream ended"
+        events = Events(self._limit)
         try:
             while chunk := await response.content.readany():
                 for event in events.feed(chunk):
@@ -49,8 +57,6 @@ class SseTransport(Transport):
                             event.data.decode(errors="replace"), response.url
                         )
                         self._settled.set()
-        except EventTooLarge:
-            reason = too_large(self._limit).message
         except Unavailable as error:
             self._failure = error
         except NETWORK_ERRORS:
@@ -58,14 +64,18 @@ class SseTransport(Transport):
         finally:
             response.close()
             self._settled.set()
-            self.receiver.lost(reason)
+            self.receiver.lost("its stream ended")
 
     async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
         response = await self._client.request(
             "POST", {**headers, **POST_HEADERS}, encode(message), self._endpoint
         )
-        response.release()
-        if response.status >= 400:
+        async with response:
+            if response.status < 400:
+                return await linger(response)
+            # Unless it names the session, a 400 is about this message, and must not cost the others theirs.
+            if response.status == 400 and not STALE.search((await error_body(response)).decode("latin-1")):
+                raise Unavailable("it refused the request with HTTP 400")
             raise status_error(response.status)
 
     async def close(self) -> None:

@@ -103,7 +103,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             )
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == 1:
+        if fd in (0, 1):
             self._report_end(after=0.25)  # Its exit status, which says more, usually follows at once.
 
     def process_exited(self) -> None:
@@ -139,8 +139,10 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         finally:
             self._signal(signal.SIGKILL)
             watchdog.forget(self._group)
-            await self._exits()
-            self._process.close()
+            try:
+                await self._exits()
+            finally:
+                self._process.close()
 
     async def _exits(self) -> None:
         with suppress(TimeoutError):

@@ -35,6 +35,13 @@ def text(value):
     return {"content": [{"type": "text", "text": value if isinstance(value, str) else json.dumps(value)}]}
 
 
+def wire(message):
+    """Bytes are sent as they are."""
+    return message if isinstance(message, bytes) else json.dumps(message).encode()
+
+
+HANG_UP = object()  # Emitted, it drops the connection or ends the process.
+
 TOOLS = [
     tool("echo", "Return the given text unchanged.", {"text": {"type": "string"}}, **READ_ONLY),
     tool("reply", "Send the messages in `notify`, then answer with `result`, or fail with `error`."),
@@ -300,7 +307,10 @@ class HttpMock(Mock):
             response = web.StreamResponse(headers={**headers, "Content-Type": "text/event-stream"})
             await response.prepare(request)
             while event is not None:
-                await response.write(f"data: {event and json.dumps(event)}\n\n".encode())
+                if event is HANG_UP:
+                    request.transport.close()
+                    return response
+                await response.write(b"data: %b\n\n" % wire(event or b""))
                 event = await queue.get()
             await response.write_eof(
                 f"data: {json.dumps(work.result())}\n\n".encode() if work.result() else b""
@@ -311,6 +321,58 @@ class HttpMock(Mock):
                 work.cancel()
 
 
+class SseMock(HttpMock):
+    """The old HTTP+SSE transport. A GET opens a session, whose messages are POSTed to `endpoint`."""
+
+    endpoint = "/messages"
+
+    def __init__(self, era="legacy", tools=None):
+        super().__init__(era, tools)
+        self.sessions, self.tasks = {}, set()
+
+    async def stop(self):
+        for task in self.tasks:
+            task.cancel()
+        await super().stop()
+
+    async def handle(self, request):
+        from aiohttp import web
+
+        body = await request.content.read()
+        message, session = json.loads(body) if body else {}, request.query.get("session")
+        self.requests.append(request)
+        if self.intercept and (response := await self.intercept(request, message)) is not None:
+            return response
+        if request.method == "GET":
+            return await self.stream(
+                request, web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            )
+        if session not in self.sessions:
+            return web.Response(status=self.stale_status if session else 405, text="No such session")
+        emit = self.sessions[session].put_nowait
+
+        async def serve():
+            if response := await self.receive(message, emit, session, dict(request.headers)):
+                emit(response)
+
+        self.tasks.add(task := asyncio.create_task(serve()))
+        task.add_done_callback(self.tasks.discard)
+        return web.Response(status=202, text="Accepted")
+
+    async def stream(self, request, response):
+        self.sessions[session := secrets.token_hex(8)] = queue = asyncio.Queue()
+        self.listeners.append(listener := (queue.put_nowait, {}))
+        try:
+            await response.prepare(request)
+            await response.write(f"event: endpoint\ndata: {self.endpoint}?session={session}\n\n".encode())
+            while (event := await queue.get()) is not HANG_UP:
+                await response.write(b"event: message\ndata: %b\n\n" % wire(event))
+            return response
+        finally:
+            self.listeners.remove(listener)
+            self.sessions.pop(session, None)
+
+
 async def serve_stdio(mock):
     reader, tasks = asyncio.StreamReader(limit=2**27), set()
     await asyncio.get_running_loop().connect_read_pipe(
@@ -318,7 +380,10 @@ async def serve_stdio(mock):
     )
 
     def emit(message):
-        print(json.dumps(message), flush=True)
+        if message is HANG_UP:
+            os._exit(3)
+        sys.stdout.buffer.write(wire(message) + b"\n")
+        sys.stdout.flush()
 
     async def serve(message):
         if response := await mock.receive(message, emit):
