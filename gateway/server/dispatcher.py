@@ -12,7 +12,7 @@ from gateway.config import Config
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
 from gateway.protocol.caller import Scope
-from gateway.protocol.codec import Json
+from gateway.protocol.codec import Json, MalformedJson
 from gateway.protocol.errors import InvalidParams, RpcError
 from gateway.protocol.messages import (
     IDENTIFICATION,
@@ -132,6 +132,8 @@ class Dispatcher:
             failure = error
         except StoreError as error:
             failure = RpcError(errors.INTERNAL_ERROR, str(error))
+        except MalformedJson as error:  # An upstream's values are decoded only when they are needed.
+            failure = errors.OutcomeUnknown(f"The server answered, but its answer cannot be read: {error}.")
         except Exception:
             log.exception("request.failed", method=str(method)[:100])
             failure = RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log has the details.")
