@@ -19,7 +19,7 @@ from gateway.config.globs import matcher
 from gateway.protocol.codec import Json, encode
 from gateway.routing.status import upstream_status
 from gateway.telemetry.logs import configure_logs
-from gateway.telemetry.redaction import redact
+from gateway.telemetry.redaction import redact_json
 
 _GLOB_KEYS = ("include", "exclude", "expose", "confirm", "read_only_tools", "tools")
 _COLOURS = {"ready": "green", "down": "red"}
@@ -37,7 +37,7 @@ def command(
     with Console(stderr=True).status("Connecting"):
         report = run(_check(config, key, options.route_values(params)))
     if as_json:
-        print(redact(encode(report).decode()))
+        print(redact_json(encode(report).decode()))
     else:
         _show(report)
     raise typer.Exit(int(not report["ok"]))

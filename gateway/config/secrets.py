@@ -103,7 +103,10 @@ def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
     from_environment = [value for name, value in variables.items() if not _PLACE_NAME.search(name)]
     found = [*from_environment, *_written_secrets(config)]
     values = {form.strip() for value in found for form in (value, unquote(value)) if not blanks(form)}
-    public = (config.server.host, config.server.public_url, *config.upstreams)
+    # An OAuth client id is no secret, and a server's "sign in first" error has it in a link.
+    env = (pair for upstream in config.upstreams.values() for pair in upstream.env.items())
+    client_ids = (value for name, value in env if name.upper().endswith("CLIENT_ID"))
+    public = (config.server.host, config.server.public_url, *config.upstreams, *client_ids)
     return frozenset(value for value in values if len(value) >= _SHORTEST and value not in public)
 
 

@@ -4,11 +4,13 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from msgspec import Raw
+
 from gateway.access.limits import Limiter
 from gateway.catalog.tools import Tool
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, clip, encode
+from gateway.protocol.codec import Json, clip, encode, parse
 from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
@@ -16,7 +18,7 @@ from gateway.routing.links import ResourceLinks
 from gateway.routing.views import View, Views
 from gateway.store import Store
 from gateway.telemetry.activity import Activity, Outcome
-from gateway.telemetry.redaction import redact
+from gateway.telemetry.redaction import redact, redact_json
 from gateway.upstreams.calling import Request
 from gateway.upstreams.source import Source
 
@@ -76,13 +78,17 @@ class CallPath:
             outcome = "tool_error" if is_error(result) else "ok"
             if source.listing and source.listing.supports("resources"):
                 await self.links.publish(view, caller.scope, upstream, request.method, result)
-            return result
+            return (
+                result if outcome == "ok" else {key: _without_secrets(each) for key, each in result.items()}
+            )
         except UpstreamError as error:
             outcome = "unavailable" if isinstance(error, Unavailable) else "unknown"
             raise _explained(error, f"{_NOUNS.get(request.method, 'Resource')} [{name}]", upstream) from None
         except RpcError as error:
             outcome = "refused" if isinstance(error, Refused) else "protocol_error"
             error.message = redact(error.message)
+            if error.code != errors.URL_ELICITATION_REQUIRED:  # The user needs those links whole.
+                error.data = _without_secrets(error.data)
             raise
         finally:
             if held:
@@ -98,6 +104,14 @@ class CallPath:
         self._activity.record(
             scope.identity.name, scope.endpoint, upstream, method, name[:100], outcome, seconds
         )
+
+
+def _without_secrets(failure: object) -> object:
+    """Servers quote the request that failed, with the key that the gateway gave them."""
+    text = encode(failure).decode()
+    if (clean := redact_json(text)) == text:
+        return failure
+    return Raw(clean.encode()) if type(failure) is Raw else parse(clean)
 
 
 def _explained(error: UpstreamError, subject: str, upstream: str) -> UpstreamError:

@@ -44,28 +44,31 @@ def _with_app(view: View, tool: Tool) -> Json:
     }
 
 
-async def _await_tool(view: View, name: str) -> Tool | None:
+async def _await_tool(path: CallPath, view: View, caller: Caller, name: str) -> Tool | None:
     """The slow look-up, for a name that is not in the catalog: its upstream may be starting, or down."""
     prefixes = {each: view.config.prefix_of(each) for each in view.upstreams}
     likely = [each for each, prefix in prefixes.items() if prefix and name.startswith(f"{prefix}__")]
     likely = likely or [each for each, prefix in prefixes.items() if not prefix]
     await view.settle(likely, CALL_PATIENCE)
+    _held = view.catalog  # If nothing changed it is found again, with its index, instead of being rebuilt.
     view.forget_catalog()
     if name in view.catalog.tools:
         return view.catalog.tools[name]
     if name in view.catalog.duplicates:
+        path.record(caller, "", "tools/call", name, "refused")
         raise InvalidParams(f"Duplicate tool name [{name}].")
     down = view.unavailable()
     for each in likely:
         never_listed = each not in view.sources or not view.sources[each].listing
         if never_listed and each in down:
+            path.record(caller, each, "tools/call", name, "unavailable")
             raise Unavailable(f"Tool [{name}] is not available. {down[each]}")
     return None
 
 
 async def call_directly(path: CallPath, view: View, caller: Caller, name: str, params: Json) -> Json:
     try:
-        tool = view.catalog.tools.get(name) or await _await_tool(view, name)
+        tool = view.catalog.tools.get(name) or await _await_tool(path, view, caller, name)
         if tool is None or not tool.exposed:
             path.record(caller, "", "tools/call", name, "refused")
             hint = (
@@ -94,9 +97,8 @@ class BatchTools:
 
     async def resolve(self, name: str) -> Tool:
         view = self.views.of(self.caller.scope)
-        tool = view.catalog.tools.get(name)
+        tool = view.catalog.tools.get(name) or await _await_tool(self.path, view, self.caller, name)
         try:
-            tool = tool or await _await_tool(view, name)
             if tool is None or not (tool.searchable or tool.exposed):
                 nearest = nearest_names(name, [each.name for each in view.catalog.searchable])
                 hint = f" Did you mean: {', '.join(nearest)}?" if nearest else ""
