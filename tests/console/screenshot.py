@@ -1,6 +1,8 @@
 """Takes docs/console.png: the console in front of real servers, after real calls.
 
 python -m tests.console.screenshot FILE [light|dark] [WIDTH]
+
+Reducing it to a palette afterwards keeps it under 200 KB.
 """
 
 import asyncio
@@ -62,7 +64,7 @@ async def main(file, theme="light", width="1360"):
                 await work(served, folder)
                 browser = await launch(playwright)
                 page = await browser.new_page(
-                    viewport={"width": int(width), "height": 900}, color_scheme=theme
+                    viewport={"width": int(width), "height": 900}, color_scheme=theme, device_scale_factor=1.5
                 )
                 await page.goto(f"{served.url}/console")
                 await page.get_by_label("Admin key").fill(KEYS["ops"]["key"])

@@ -21,6 +21,7 @@ async def collector(aiohttp_server):
 
     async def receive(request):
         seen.raw += (body := await request.read())
+        seen.headers = request.headers
         seen.paths.append(request.path_qs)
         for each in ExportTraceServiceRequest.FromString(body).resource_spans:
             seen.services.append(attributes(each.resource)["service.name"])
@@ -108,11 +109,19 @@ async def test_a_trace_that_the_caller_does_not_sample_goes_on_unrecorded(traced
 
 
 @pytest.mark.parametrize(("suffix", "path"), [("/v1/traces/", "/v1/traces"), ("/?a=1", "/v1/traces?a=1")])
-async def test_the_collectors_url_may_have_its_path_or_a_query(traced, collector, suffix, path, monkeypatch):
-    monkeypatch.setenv("OTEL_SERVICE_NAME", "edge")
+async def test_the_collectors_url_may_have_its_path_or_a_query(traced, collector, suffix, path):
     async with traced(suffix) as served:
         await (await served.client()).call("direct__echo")
-    assert (collector.paths, collector.services) == ([path], ["edge"])
+    assert collector.paths == [path]
+
+
+async def test_opentelemetrys_own_variables_apply(traced, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_SERVICE_NAME", "edge")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=a")
+    monkeypatch.setenv("OTEL_TRACES_SAMPLER", "always_on")
+    async with traced() as served:
+        await (await served.client()).call("direct__echo", traceparent=f"00-{TRACE}-{SPAN}-00")
+    assert (collector.services, collector.headers["x-team"]) == (["edge"], "a")
 
 
 async def test_a_collector_that_refuses_fails_no_call_and_is_logged(traced, collector, events):

@@ -68,6 +68,9 @@ function plot(shown) {
     const tip = svg("title", {}, `${call.name}: ${duration(call.ms)}, ${call.outcome}`);
     return svg("rect", { ...place, rx: 1.5, class: failed(call) ? "bad" : "" }, tip);
   });
+  // A failure is often the shortest bar, so it also gets a mark under the axis.
+  const mark = (index) => svg("circle", { cx: `${(index + 0.35) * slot}%`, cy: "100%", r: 2.5, class: "bad" });
+  const marks = shown.map((call, index) => failed(call) && mark(index));
   const span = `${timeOfDay(shown[0].at)} to ${timeOfDay(shown.at(-1).at)}`;
-  return [...grid, ...bars, svg("text", { y: "100%", dy: 17 }, span)];
+  return [...grid, ...bars, ...marks, svg("text", { y: "100%", dy: 23 }, span)];
 }
