@@ -1,5 +1,6 @@
 """``toolway login``."""
 
+import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated
@@ -90,7 +91,8 @@ async def _log_in(scopes: list[str], paste: bool, account: Account) -> str:
 
 
 async def _ask_for_address(url: str) -> str:
-    print(f"Open this page in any browser, and sign in:\n\n{url}\n")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The loop's own would wait for the answer.
+    print(f"Open this page in any browser, and sign in:\n\n{url}\n", flush=True)
     return str(typer.prompt("The last page will fail to load. Paste its address")).strip()
 
 

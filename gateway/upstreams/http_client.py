@@ -1,20 +1,24 @@
 """One source's HTTP connections: its headers, credentials, trust, proxy and redirects."""
 
+import asyncio
 import os
 import ssl
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
-from urllib.request import getproxies, proxy_bypass
+from typing import TYPE_CHECKING
 
 import aiohttp
 from yarl import URL
 
 from gateway import __version__
-from gateway.config.models import is_loopback
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store import Store
+from gateway.upstreams.network import UNTRUSTED, proxy_for, trust_for
+
+if TYPE_CHECKING:
+    from gateway.upstreams.oauth.bearer import Bearer
 
 CONNECT_TIMEOUT = 10
 MAX_REDIRECTS = 3
@@ -26,55 +30,87 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
 
-@cache
-def _trust(ca_file: Path) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.load_verify_locations(ca_file)
-    return context
-
-
-def _environment_proxy(url: URL) -> str | None:
-    host = url.host or ""
-    return None if is_loopback(host) or proxy_bypass(host) else getproxies().get(url.scheme)
-
-
 def broken(error: Exception) -> OutcomeUnknown:
     """Only the error's type is shown: its text may quote a URL or a header."""
     return OutcomeUnknown(f"the connection was lost ({type(error).__name__})")
 
 
 class HttpClient:
-    def __init__(self, name: str, settings: UpstreamSettings, store: Store, state_dir: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        settings: UpstreamSettings,
+        store: Store,
+        state_dir: Path,
+        on_login: Callable[[], None],
+    ) -> None:
         self.url = URL(settings.url or "")
-        self._settings = settings
+        self._name, self._settings, self._on_login = name, settings, on_login
+        self._store, self._state_dir = store, state_dir
         self._session: aiohttp.ClientSession | None = None
+        self._trust: ssl.SSLContext | bool = True
+        self._bearer: Bearer | None = None
 
     def _open(self) -> aiohttp.ClientSession:
-        settings = self._settings
-        try:
-            trust = _trust(settings.ca_file) if settings.ca_file else True
-        except OSError as error:
-            raise Unavailable(f"its ca_file, {settings.ca_file}, cannot be used: {error.strerror}") from None
+        self._read_ca_file()
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=trust, keepalive_timeout=KEEP_ALIVE),
-            headers={"User-Agent": f"toolway/{__version__}", **settings.headers},
-            proxy=settings.proxy or _environment_proxy(self.url),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
+            headers={"User-Agent": f"toolway/{__version__}", **self._settings.headers},
+            proxy=proxy_for(self._settings, self.url),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
         )
         return self._session
+
+    def _read_ca_file(self) -> None:
+        if self._settings.ca_file:
+            self._trust = trust_for(self._settings)
+
+    async def _open_bearer(self) -> "Bearer":
+        # The SDK takes most of a second to import, which would hold up every running call.
+        await asyncio.to_thread(import_module, "gateway.upstreams.oauth.bearer")
+        from gateway.upstreams.oauth.account import Account
+        from gateway.upstreams.oauth.bearer import Bearer
+
+        self._bearer = self._bearer or Bearer(
+            Account(self._name, self._settings, self._store, self._state_dir), self._on_login
+        )
+        return self._bearer
 
     async def request(
         self, method: str, headers: Mapping[str, str], body: bytes | None = None, url: URL | None = None
     ) -> aiohttp.ClientResponse:
         """The response, which the caller releases."""
         session, target = self._session or self._open(), url or self.url
+        if self._settings.oauth is None:
+            response = await self._send(session, method, headers, body, target)
+            if response.status == 401 and _offers_sign_in(response):
+                response.release()
+                raise Unavailable(
+                    f"it needs a sign-in; add `oauth: true`, and run `toolway login {self._name}`"
+                )
+            return response
+        bearer = self._bearer or await self._open_bearer()
+        return await bearer.send(
+            lambda token: self._send(session, method, {**headers, **token}, body, target)
+        )
+
+    async def _send(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        target: URL,
+    ) -> aiohttp.ClientResponse:
         for _ in range(MAX_REDIRECTS + 1):
             try:
                 response = await session.request(
-                    method, target, headers=headers, data=body, allow_redirects=False
+                    method, target, headers=headers, data=body, allow_redirects=False, ssl=self._trust
                 )
             except _NOTHING_SENT as error:
+                if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                    self._read_ca_file()  # It may have been renewed; the next attempt uses it.
                 raise Unavailable(f"cannot connect to {target.host}:{target.port}: {_why(error)}") from None
             except NETWORK_ERRORS as error:
                 raise broken(error) from None
@@ -101,13 +137,21 @@ class HttpClient:
         )
 
     async def close(self) -> None:
+        if self._bearer:
+            await self._bearer.close()
         if self._session:
             await self._session.close()
 
 
+def _offers_sign_in(response: aiohttp.ClientResponse) -> bool:
+    """Whether a request without credentials was pointed to an authorization server."""
+    named = any("resource_metadata=" in each for each in response.headers.getall("WWW-Authenticate", ()))
+    return named and "Authorization" not in response.request_info.headers
+
+
 def _why(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
-        return "its certificate is not trusted; a private authority goes in `ca_file`"
+        return UNTRUSTED
     if isinstance(error, aiohttp.ClientSSLError):
         return "the TLS handshake failed"
     if isinstance(error, aiohttp.ClientConnectorDNSError):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import httpx2
@@ -12,10 +12,12 @@ from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, 
 from gateway.protocol.errors import Unavailable
 from gateway.tasks import Tasks
 from gateway.upstreams.oauth.account import Account
-from gateway.upstreams.oauth.failures import explain
+from gateway.upstreams.oauth.failures import NO_TOKEN_WORKS, explain
 
 # How soon another process's sign-in, or sign-out, takes effect.
 RECHECK_SECONDS = 2.0
+# The one in memory, a newer one that another process stored, and a renewed one.
+MAX_TOKENS_TRIED = 3
 
 
 class Bearer:
@@ -26,20 +28,30 @@ class Bearer:
         self._tasks = Tasks()
         self._watching = False
 
-    async def token(self) -> str:
+    async def send(self, attempt: Callable[[dict[str, str]], Awaitable[ClientResponse]]) -> ClientResponse:
+        """``attempt`` makes the request with one more header. It is repeated if the token is turned down."""
+        token = await self._token()
+        for _ in range(MAX_TOKENS_TRIED):
+            response = await attempt({"Authorization": f"Bearer {token}"})
+            if not (challenge := self._challenge_in(response)):
+                return response
+            response.release()
+            token = await self._obtain(token, challenge)
+        raise Unavailable(NO_TOKEN_WORKS)
+
+    async def _token(self) -> str:
         if self._held and not self._held.expired and time.monotonic() < self._recheck_at:
             return self._held.access_token
         self._recheck_at = time.monotonic() + RECHECK_SECONDS  # Other calls go on with the one held.
-        return await self.instead_of(None, None)
+        return await self._obtain(None, None)
 
-    def challenge_in(self, response: ClientResponse) -> Challenge | None:
-        """None unless the response turns down the token."""
+    def _challenge_in(self, response: ClientResponse) -> Challenge | None:
         if response.status not in (401, 403):
             return None
         answer = httpx2.Response(response.status, headers=response.raw_headers)
         return Challenge.from_response(answer, self._account.auth.server_url)
 
-    async def instead_of(self, rejected: str | None, challenge: Challenge | None) -> str:
+    async def _obtain(self, rejected: str | None, challenge: Challenge | None) -> str:
         """The SDK renews one at a time, under a lock in the stored record that every process heeds."""
         try:
             token = await self._account.auth.get_access_token(rejected_token=rejected, challenge=challenge)
@@ -54,7 +66,7 @@ class Bearer:
                 self._watching = True
                 self._tasks.spawn(self._watch_for_login(time.time()))
             raise Unavailable(explain(error, self._account)) from None
-        return token
+        return self._held.access_token if self._held else token
 
     async def _watch_for_login(self, since: float) -> None:
         """An upstream that is down is tried ever more rarely; a new sign-in should not wait for that."""

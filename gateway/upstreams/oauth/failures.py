@@ -8,6 +8,8 @@ from gateway.upstreams.network import UNTRUSTED
 from gateway.upstreams.oauth import vault
 from gateway.upstreams.oauth.account import Account
 
+NO_TOKEN_WORKS = "it rejects each new token; check `oauth.resource` and `oauth.scopes`"
+
 _MAX_SCOPES_SHOWN = 20
 _NAME_THE_ISSUER = "if you trust its authorization server, name that in `oauth.issuer`"
 _ADVICE = {
@@ -33,6 +35,8 @@ def explain(error: OAuthError, account: Account) -> str:
         )
     if error.error_code == "insufficient_scope":
         return "its token does not allow this; add the scope that it needs to `oauth.scopes`"
+    if error.reason == "new_token_rejected":
+        return NO_TOKEN_WORKS
     if error.reason == vault.FAILED:
         return str(error)
     what = str(error).partition(". ")[0]  # What follows is advice for those who program the SDK.

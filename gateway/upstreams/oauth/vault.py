@@ -75,7 +75,7 @@ class TokenFile:
         except FileNotFoundError:
             return _Contents()
         if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
-            message = f"{self._path} has version {version}, and this Toolway reads {VERSION}; upgrade it"
+            message = f"{self._path} has version {version}, and this Toolway reads {VERSION}; upgrade Toolway"
             raise OAuthError(message, reason=FAILED)
         return msgspec.json.decode(data, type=_Contents)
 
