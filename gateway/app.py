@@ -133,6 +133,9 @@ class Gateway:
                 if listener:
                     await listener.stop_accepting()
                 await self._dispatcher.drain()
+                # A proxy may be sending its next request on the connection whose reply has just ended.
+                while listener and (await listener.linger() or self._dispatcher.open):
+                    await self._dispatcher.drain()
         except TimeoutError:
             log.warning("drain.timed_out", cancelled=len(self._dispatcher.open))
         finally:

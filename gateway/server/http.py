@@ -101,6 +101,8 @@ class HttpFront:
         received = read_messages(await self._body(request)) if request.method == "POST" else None
         if config is not self._config and not self._gatekeeper.renew(scope):
             raise Unauthorized("Access was withdrawn while the request was arriving.")
+        if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
+            headers["Connection"] = "close"
         reply = self._replies[request.protocol] = HttpReply(request, headers)
         reply.closed = request.transport is None
         try:

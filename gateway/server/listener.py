@@ -65,9 +65,14 @@ class Listener:
                 queued.append(self._socket.accept()[0])
         for connection in queued:
             await asyncio.get_running_loop().connect_accepted_socket(self._server, connection)
+
+    async def linger(self) -> bool:
+        """Wait briefly for the connections to close. True if some did, and so others may yet be used."""
+        before = len(self._server.connections)
         for _ in range(10):
             if self._server.connections:
                 await asyncio.sleep(CLOSING_GRACE / 10)
+        return len(self._server.connections) < before
 
     async def close(self, timeout: float) -> None:
         self._server.pre_shutdown()

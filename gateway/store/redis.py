@@ -4,8 +4,8 @@ import asyncio
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import structlog
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -23,12 +23,14 @@ log = structlog.get_logger()
 PREFIX = "toolway:1:"
 BROADCASTS = PREFIX + "broadcasts"
 TIMEOUT = 2.0
+SLOWEST_BYTES_PER_SECOND = 10 * 2**20
 # After a failure, fail at once for this long, so that calls do not each wait for a dead server. The
 # subscription keeps trying meanwhile: each of its failures extends the time, and an answer ends it.
 COOLDOWN = 5.0
 RECONNECT_PAUSE = 0.2
 # Its holder renews a lock, so this is only how long a dead replica's lock stands in the way.
 LOCK_LEASE = 10.0
+LOCK_PAUSE = 0.02
 UNREACHABLE = "Redis cannot be reached."
 WRONG_PASSWORD = "Redis refuses the gateway's user or password."
 
@@ -76,8 +78,9 @@ def _pool(url: str) -> BlockingConnectionPool:
         pool = BlockingConnectionPool.from_url(
             url,
             max_connections=64,
-            timeout=TIMEOUT,
-            socket_timeout=TIMEOUT,
+            timeout=None,
+            # The library times a write with `wait_for`, which on Python 3.11 can swallow a cancellation.
+            socket_timeout=None,
             socket_connect_timeout=TIMEOUT,
             # One retry replaces a pooled connection that a restart of Redis closed.
             retry=Retry(NoBackoff(), 1, (Disconnected,)),
@@ -101,12 +104,14 @@ class RedisStore(Store):
         self._save = self._redis.register_script(_SAVE)
         self._down_until, self._why_down = 0.0, UNREACHABLE
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _reaching(self, size: int = 0) -> AsyncIterator[None]:
+        """Around one exchange with the server, of about ``size`` bytes."""
         if time.monotonic() < self._down_until:
             raise StoreError(self._why_down)
         try:
-            yield
+            async with asyncio.timeout(TIMEOUT + size / SLOWEST_BYTES_PER_SECOND):
+                yield
         except (ResponseError, LockError) as error:
             raise StoreError(f"Redis refused: {error}") from None
         except (RedisError, OSError) as error:
@@ -115,7 +120,7 @@ class RedisStore(Store):
 
     def _went_down(self, error: Exception) -> None:
         if not self._down_until:
-            log.warning("redis.unreachable", reason=str(error))
+            log.warning("redis.unreachable", reason=str(error) or "it did not answer in time")
         self._down_until = time.monotonic() + COOLDOWN
         self._why_down = WRONG_PASSWORD if isinstance(error, AuthenticationError) else UNREACHABLE
 
@@ -125,42 +130,47 @@ class RedisStore(Store):
         self._down_until = 0.0
 
     async def get(self, key: str) -> bytes | None:
-        with self._reaching():
+        async with self._reaching():
             value = await self._redis.get(PREFIX + key)
         return value if isinstance(value, bytes) else None
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
-        with self._reaching():
+        async with self._reaching():
             await self._redis.set(PREFIX + key, value, px=None if ttl is None else _milliseconds(ttl))
 
     @asynccontextmanager
     async def lock(self, key: str) -> AsyncIterator[None]:
-        lock = self._redis.lock(f"{PREFIX}lock:{key}", timeout=LOCK_LEASE, sleep=0.02, thread_local=False)
-        with self._reaching():
-            await lock.acquire()
+        lock = self._redis.lock(f"{PREFIX}lock:{key}", timeout=LOCK_LEASE, blocking=False, thread_local=False)
+        while True:
+            async with self._reaching():
+                if await lock.acquire():
+                    break
+            await asyncio.sleep(LOCK_PAUSE)
         renewing = asyncio.create_task(self._renew(lock))
         try:
             yield
         finally:
             renewing.cancel()
-            with suppress(StoreError), self._reaching():  # The lease ends a lock that cannot be released.
-                await lock.release()
+            with suppress(StoreError):  # The lease ends a lock that cannot be released.
+                async with self._reaching():
+                    await lock.release()
 
     async def _renew(self, lock: Lock) -> None:
         while True:
             await asyncio.sleep(LOCK_LEASE / 4)
-            with suppress(StoreError), self._reaching():
-                await lock.reacquire()
+            with suppress(StoreError):
+                async with self._reaching():
+                    await lock.reacquire()
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
-        with self._reaching():
+        async with self._reaching():
             events, left = await self._count([PREFIX + key], [_milliseconds(window)])
         return events, left / 1000
 
     async def save_blob(self, owner: str, key: str, blob: bytes, quota: Quota) -> None:
         quota.check(len(blob))
         keys = [f"blob:{key}", "blobs", f"blobs:{owner.encode().hex()}", "blob-sizes"]
-        with self._reaching():
+        async with self._reaching(len(blob)):
             await self._save(
                 [PREFIX + each for each in keys],
                 [blob, _milliseconds(quota.ttl), quota.owner_bytes, quota.total_bytes],
@@ -171,24 +181,25 @@ class RedisStore(Store):
         both = self._redis.pipeline()
         both.exists(key)
         both.getrange(key, start, end - 1)
-        with self._reaching():
+        async with self._reaching(length := max(end - start, 0)):
             exists, data = await both.execute()
         # GETRANGE includes its end, and reads -1 as "to the last byte".
-        return bytes(data[: max(end - start, 0)]) if exists else None
+        return bytes(data[:length]) if exists else None
 
     async def publish(self, channel: str, message: bytes) -> int:
-        with self._reaching():
+        async with self._reaching(len(message)):
             return int(await self._redis.publish(PREFIX + channel, message))
 
     async def broadcast(self, topic: str, message: bytes) -> None:
-        with self._reaching():
+        async with self._reaching():
             await self._redis.publish(BROADCASTS, b" ".join([self._name, topic.encode(), message]))
 
     async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
         while True:
             try:
                 async with self._redis.pubsub() as subscription:
-                    await subscription.subscribe(BROADCASTS, *(PREFIX + channel for channel in channels))
+                    async with asyncio.timeout(TIMEOUT):
+                        await subscription.subscribe(BROADCASTS, *(PREFIX + channel for channel in channels))
                     await self._read(subscription, receive)
             except (RedisError, OSError) as error:
                 self._went_down(error)
@@ -197,12 +208,13 @@ class RedisStore(Store):
     async def _read(self, subscription: PubSub, receive: Callable[[bytes], None]) -> None:
         pinged = False
         while True:
-            message = await subscription.get_message(timeout=TIMEOUT)
-            if message is None and pinged:
-                raise Disconnected("no answer to a ping")
-            if pinged := message is None:
-                await subscription.ping()
-                continue
+            async with asyncio.timeout(TIMEOUT * 2):  # The library may be reconnecting inside either call.
+                message = await subscription.get_message(timeout=TIMEOUT)
+                if message is None and pinged:
+                    raise Disconnected("no answer to a ping")
+                if pinged := message is None:
+                    await subscription.ping()
+                    continue
             self._answered()
             if message["type"] == "message":
                 try:

@@ -152,6 +152,24 @@ async def test_only_the_first_use_waits_for_a_server_that_hangs(valkey, connect)
     await is_heard(store, "mine")
 
 
+async def test_a_cancellation_is_never_swallowed(connect):
+    store = await connect()
+    await store.get("value")
+
+    async def use_then_wait():
+        await store.get("value")
+        await asyncio.sleep(5)
+
+    for turns in range(30):
+        using = asyncio.create_task(use_then_wait())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        using.cancel()
+        await asyncio.wait([using])
+        assert using.cancelled(), turns
+        assert (await store.count("count", 60))[0] == turns + 1, "it read another command's answer"
+
+
 async def test_a_full_server_refuses_writes_and_still_answers_reads(valkey, connect):
     store = await connect()
     await store.put("value", b"1", None)
