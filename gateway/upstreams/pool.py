@@ -35,6 +35,16 @@ class _Upstream:
         return same and isolated == self.isolated
 
 
+def _to_give_way(name: str, upstream: _Upstream) -> tuple[str, ...] | None:
+    """The key of the source to drop before another starts, if there is no room for both."""
+    if len(upstream.sources) < upstream.settings.max_instances:
+        return None
+    spare = [key for key, source in upstream.sources.items() if source.expendable]
+    if not spare:
+        raise at_capacity(name, upstream.settings)
+    return min(spare, key=lambda key: upstream.sources[key].slots[0].last_used)
+
+
 class Pool:
     def __init__(self, store: Store) -> None:
         self.on_change: Callable[[Source], None] = lambda source: None
@@ -57,12 +67,25 @@ class Pool:
                     upstream.settings, upstream.around.shape = settings, shape
                     self._reshape(upstream)
                 continue
-            around = Surroundings(self._store, self._state_dir, shape, self._changed, {})
+            resets = before[name].around.resets if name in before else {}
+            around = Surroundings(self._store, self._state_dir, shape, self._changed, resets)
             upstream = self._upstreams[name] = _Upstream(settings, isolated, around)
             if not settings.blanks:
                 upstream.sources[()] = Source(name, (), settings, None if isolated else "", around)
         for upstream in before.values():
             self._retiring.update(upstream.sources.values())
+        self._retire()
+
+    def _retire(self) -> None:
+        """Links with replaced settings stop as soon as their calls end, so their owners hear of it next."""
+        for source in list(self._retiring):
+            if not any(slot.calls for slot in source.slots):
+                self._retiring.remove(source)
+                self._drop(source)
+                continue
+            for slot in source.slots[1:]:  # The first is the source's own, and would be opened again.
+                if not slot.calls:
+                    slot.stop("its settings changed")
 
     def _changed(self, source: Source) -> None:
         self.on_change(source)
@@ -84,24 +107,17 @@ class Pool:
     def source(self, name: str, scope: Scope) -> Source:
         upstream, key = self._upstreams[name], self.key_of(name, scope)
         if key not in upstream.sources:
-            self._make_room(name, upstream)
+            spare = _to_give_way(name, upstream)
             settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
+            closing = self._drop(upstream.sources.pop(spare)) if spare else None
             owner = scope.identity.id if upstream.isolated else ""
-            upstream.sources[key] = Source(name, key, settings, owner, upstream.around)
+            upstream.sources[key] = Source(name, key, settings, owner, upstream.around, closing)
         return upstream.sources[key]
 
-    def _make_room(self, name: str, upstream: _Upstream) -> None:
-        if len(upstream.sources) < upstream.settings.max_instances:
-            return
-        spare = [key for key, source in upstream.sources.items() if source.expendable]
-        if not spare:
-            raise at_capacity(name, upstream.settings)
-        self._drop(upstream.sources.pop(min(spare, key=lambda key: upstream.sources[key].slots[0].last_used)))
-
-    def _drop(self, source: Source) -> None:
+    def _drop(self, source: Source) -> asyncio.Task[None]:
         source.closed = True
-        self._tasks.spawn(source.close())
         self.on_change(source)
+        return self._tasks.spawn(source.close())
 
     def sources(self, name: str | None = None) -> Iterator[Source]:
         for upstream in self._upstreams.values() if name is None else [self._upstreams[name]]:
@@ -111,9 +127,7 @@ class Pool:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL)
             now = time.monotonic()
-            for source in [each for each in self._retiring if not any(slot.calls for slot in each.slots)]:
-                self._retiring.remove(source)
-                self._drop(source)
+            self._retire()
             for upstream in self._upstreams.values():
                 for key, source in list(upstream.sources.items()):
                     source.rest(now)
