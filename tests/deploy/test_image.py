@@ -21,6 +21,7 @@ import aiohttp
 import pytest
 
 from tests.support.client import Client, RpcFailure, text_of
+from tests.support.programs import output_of
 from tests.support.running import eventually, free_port
 
 pytestmark = [pytest.mark.external, pytest.mark.image, pytest.mark.timeout(1500)]
@@ -28,12 +29,6 @@ pytestmark = [pytest.mark.external, pytest.mark.image, pytest.mark.timeout(1500)
 ROOT = Path(__file__).parents[2]
 USER = 10001
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
-
-
-def output_of(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    return done.stdout.strip()
 
 
 def debian_mirror():

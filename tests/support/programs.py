@@ -55,15 +55,10 @@ class Valkey:
     __enter__, __exit__ = start, kill
 
 
-def nginx_command(folder, port, replica_ports):
-    """The shipped configuration, with this machine's addresses and folder for the container's."""
+def nginx_command(folder, port, *changes):
+    """The shipped configuration, moved to this folder and port. A change is a pattern and its new text."""
     text = NGINX_CONF.read_text().replace("/tmp/", f"{folder}/")
-    servers = "".join(rf"server 127.0.0.1:{each}\1;" for each in replica_ports)
-    for pattern, replacement in [
-        (r"listen 8080", f"listen 127.0.0.1:{port}"),
-        (r"resolver .*", ""),
-        (r"server replica:8000 resolve(.*);", servers),
-    ]:
+    for pattern, replacement in [("listen 8080", f"listen 127.0.0.1:{port}"), *changes]:
         text, found = re.subn(pattern, replacement, text)
         assert found == 1, pattern
     # Root's workers would run as nobody, who cannot enter the folder.
@@ -73,8 +68,9 @@ def nginx_command(folder, port, replica_ports):
 
 @contextmanager
 def nginx(folder, replica_ports):
-    port = free_port()
-    with started(nginx_command(folder, port, replica_ports), port, folder / "nginx.log") as process:
+    port, servers = free_port(), "".join(rf"server 127.0.0.1:{each}\1;" for each in replica_ports)
+    command = nginx_command(folder, port, ("resolver .*", ""), ("server replica:8000 resolve(.*);", servers))
+    with started(command, port, folder / "nginx.log") as process:
         try:
             yield f"http://127.0.0.1:{port}"
         finally:
