@@ -85,9 +85,13 @@ class View:
         """Wait, briefly, for those that are still on their first attempt."""
         for name in self.upstreams if upstreams is None else upstreams:
             if (source := self.sources.get(name)) and not source.settled.is_set():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(source.started + patience - time.monotonic()):
-                        await source.settled.wait()
+                source.awaited += 1
+                try:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(source.started + patience - time.monotonic()):
+                            await source.settled.wait()
+                finally:
+                    source.awaited -= 1
 
     def unavailable(self) -> dict[str, str]:
         """The upstreams that cannot be used now, and why."""

@@ -77,6 +77,7 @@ class Source:
         self.started = time.monotonic()
         self.settled = asyncio.Event()  # Set once the first attempt has ended, either way.
         self.closed = False
+        self.awaited = 0  # Requests that wait for ``settled``, and are about to use it.
         self._isolated, self._around = owner is None, around
         self._stale = asyncio.Event()
         self._listed = asyncio.Event()
@@ -100,9 +101,10 @@ class Source:
     @property
     def expendable(self) -> bool:
         """Whether it has nothing running and no state to lose, and so may give way to another."""
-        if self.state == "starting" or any(slot.busy for slot in self.slots):
+        if self.state == "starting" or self.awaited or any(slot.busy for slot in self.slots):
             return False
-        stateless = self.settings.stateless or (self._modern_http and not self._slots)
+        in_session = any(slot.served for slot in self._slots.values())
+        stateless = self.settings.stateless or (self._modern_http and not in_session)
         return stateless or (self.state != "ready" and not any(slot.served for slot in self.slots))
 
     @property

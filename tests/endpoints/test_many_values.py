@@ -1,17 +1,21 @@
 """However many route values arrive, memory and processes stay within the cap."""
 
+import asyncio
 import gc
 import subprocess
 import sys
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
 
 from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.errors import LimitReached
 from gateway.routing.views import View
 from gateway.upstreams.source import Source
 from tests.support import mock
+from tests.support.client import LEGACY
 from tests.support.running import as_process, eventually
 from tests.support.teams import KEYWORD, is_running, whoami
 
@@ -65,6 +69,27 @@ async def test_values_with_no_state_take_turns_and_leave_nothing_behind(serve, u
     assert len(probes) == 31  # The one in use never gave way.
     await eventually(lambda: len(up.listeners) <= 3)
     await eventually(lambda: max((alive() - before)[kind] for kind in (Source, View)) <= 3)
+
+
+async def test_a_place_is_not_taken_from_the_request_that_waited_for_it(serve, upstream):
+    settings = {"url": (await upstream("modern")).url + "/${route.org}", "max_instances": 1}
+    gateway = await serve(upstreams={"up": settings}, endpoints=ORG)
+    call = asyncio.create_task((await gateway.client(path="/mcp/first")).run("up__recall"))
+    while not any(gateway.gateway.pool.sources()):
+        await asyncio.sleep(0)
+    while not call.done():  # Others ask for the place at every turn of the loop.
+        with suppress(LimitReached):
+            gateway.gateway.pool.source("up", Scope(ANYONE, "org", {"org": "second"}))
+        await asyncio.sleep(0)
+    assert await call == "nothing"
+
+
+async def test_a_legacy_client_holds_a_place_only_where_it_has_a_session(serve, upstream):
+    for era, said in [("modern", "nothing"), ("both", "already serves 1 callers or routes")]:
+        settings = {"url": (await upstream(era)).url + "/${route.org}", "max_instances": 1}
+        gateway = await serve(upstreams={"up": settings}, endpoints=ORG)
+        await whoami(await gateway.client(LEGACY, "/mcp/first"))
+        assert said in await (await gateway.client(LEGACY, "/mcp/second")).run("up__recall")
 
 
 async def test_a_process_that_gives_way_has_ended_before_the_next_one_starts(serve):
