@@ -4,6 +4,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
@@ -14,6 +15,7 @@ from gateway.config.variables import blanks
 _STDIO_ONLY = {"args", "cwd", "env"}
 _HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish"}
+_BLANK_IN_A_HOST = re.compile(r"://[^/?#\s\0]*\0(?!caller\.dir\0)")
 _SET_BY_THE_HOP = re.compile(
     r"mcp-.*|host|accept|content-(type|length|encoding)|connection|transfer-encoding|last-event-id", re.I
 )
@@ -111,11 +113,30 @@ class UpstreamSettings(Settings):
         return self
 
     @model_validator(mode="after")
+    def _one_credential(self) -> Self:
+        given = {
+            "`oauth`": self.oauth,
+            "an Authorization header": "authorization" in map(str.lower, self.headers),
+            "a user in the `url`": "@" in urlsplit(self.url or "").netloc,
+        }
+        if len(ways := [way for way, used in given.items() if used]) > 1:
+            raise ValueError(f"give either {ways[0]} or {ways[1]}")
+        return self
+
+    @model_validator(mode="after")
     def _blanks_stay_data(self) -> Self:
         for flag, script in zip(self.args, self.args[1:], strict=False):
             in_shell = Path(self.command or "").name in _SHELLS and re.fullmatch(r"-[a-z]*c", flag)
             if in_shell and blanks(script):
                 raise ValueError("a shell would run a route or caller value as code; pass it in `env`")
+        if any(map(_BLANK_IN_A_HOST.search, [*self.args, *self.env.values(), *self.headers.values()])):
+            raise ValueError("a route or caller value may fill a URL's path or query, never its host")
+        return self
+
+    @model_validator(mode="after")
+    def _set_or_forwarded(self) -> Self:
+        if both := set(map(str.lower, self.headers)) & set(map(str.lower, self.forward_headers)):
+            raise ValueError(f"a caller could replace the header {min(both)}; set it or forward it, not both")
         return self
 
     @cached_property
