@@ -84,6 +84,13 @@ class Rejected(Unavailable):
     """The upstream does not know this session or this era, so a new link may succeed."""
 
 
+def version_refused(error: RpcError) -> Rejected:
+    """It keeps the ``data``, which lists the versions that the upstream speaks."""
+    rejected = Rejected(f"it refuses this protocol version: {error.message}")
+    rejected.data = error.data
+    return rejected
+
+
 class HeadersRefused(Unavailable):
     """The headers did not match the upstream's schema, so a fresh listing may put them right."""
 

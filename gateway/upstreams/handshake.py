@@ -28,13 +28,15 @@ def agree(link: Link, version: str, result: Json) -> None:
     link.instructions = instructions if isinstance(instructions, str) else ""
 
 
-async def _probe(link: Link) -> Json | RpcError:
+async def _probe(link: Link, *, retried: bool = False) -> Json | RpcError:
     try:
         result = await link.request("server/discover", {"_meta": modern_meta(link.settings, None)})
         if MODERN in list_in(result, "supportedVersions"):
             return result
     except RpcError as error:
-        return error
+        # Mid-upgrade, a server may refuse a version and still list it. That is no reason to fall back.
+        listed = type(error.data) is dict and MODERN in list_in(error.data, "supported")
+        return await _probe(link, retried=True) if listed and not retried else error
     except MalformedJson:
         pass
     return Rejected(f"it does not speak {MODERN}")

@@ -126,7 +126,7 @@ class HttpTransport(Transport):
         error = RpcError.of(message.error)
         answers_us = pending is not None and message.id == pending.id
         if status == 400 and error.code == errors.UNSUPPORTED_VERSION:
-            return Rejected(f"it refuses this protocol version: {error.message}")
+            return errors.version_refused(error)
         # Servers say that a session is gone with either status, and with almost any code.
         if status in (400, 404) and not (answers_us and self.version == MODERN):
             about_the_request = error.code in errors.ABOUT_THE_REQUEST

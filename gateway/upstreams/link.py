@@ -109,7 +109,7 @@ class Link:
             # The server's own use of the code. Passed on, it would tell a client to send the call again.
             outcome.code = errors.INTERNAL_ERROR
         elif outcome.code == errors.UNSUPPORTED_VERSION:
-            outcome = Rejected(f"it refuses this protocol version: {outcome.message}")
+            outcome = errors.version_refused(outcome)
         raise outcome
 
     def _deadline(self, caller: Caller | None) -> float | None:
