@@ -13,12 +13,10 @@ from gateway.search.pins import Pins
 from gateway.search.query import Term, terms
 from gateway.search.segment import HybridSegment, prepare
 
-Scores = NDArray[np.float64]
-
 _READ_CLOSELY = 32  # tools
 _SERVER = 1.2
 _COVERAGE = 0.6
-_PIN = 1000  # more than any score
+_PIN = 100  # more than any score
 _CONVINCING = 0.25  # the cosine that a tool needs when no tool shares a word with the query
 
 
@@ -37,12 +35,12 @@ class HybridIndex:
         if not mask.tools.any():
             return []
         wanted = terms(query, self._lexicon, mask)
-        scores = self._scores(wanted, mask.tools) if wanted else np.full(len(mask.tools), -np.inf)
+        scores = self._scores(wanted, mask.tools) if wanted else np.full(len(mask.tools), -np.inf, np.float32)
         for tool, closeness in self._pins.find(query, mask.tools).items():
             scores[tool] = max(scores[tool], 0) + _PIN * closeness
         return [int(tool) for tool in _best(scores, count)]
 
-    def _scores(self, wanted: list[Term], visible: Flags) -> Scores:
+    def _scores(self, wanted: list[Term], visible: Flags) -> Floats:
         """Minus infinity for a tool that is not to be listed."""
         stress, weight, rarity = np.array([(term.stress, term.word.weight, term.rarity) for term in wanted]).T
         shares = stress * np.sqrt(weight + 1) * rarity
@@ -61,20 +59,21 @@ class HybridIndex:
 
         # No gain is negative, so the tools that are read closely stay ahead of the rest.
         best = _best(scores, _READ_CLOSELY)
-        nearest_word, coverage = self._lexicon.likeness(best, meanings)
+        like = self._lexicon.likeness(best, meanings)
         whole_tool = relatedness(meanings @ self._vectors[best].T / (WORD_LENGTH * TEXT_LENGTH))
-        gains = np.maximum(nearest_word - impacts[:, best], 0) + whole_tool
-        scores[best] += (shares[:, None] * gains).sum(axis=0) + _COVERAGE * coverage
+        gains = np.maximum(like.nearest_word - impacts[:, best], 0) + whole_tool
+        # The cube keeps the last gain for a query that is nearly the whole name: "pull request list".
+        scores[best] += (shares[:, None] * gains).sum(axis=0) + _COVERAGE * like.coverage + like.name**3
         return scores
 
-    def _server_means(self, cosines: Floats, visible: Flags) -> Scores:
+    def _server_means(self, cosines: Floats, visible: Flags) -> Floats:
         """For each tool, how near its whole server is to the query."""
         sums = np.add.reduceat(cosines, self._server_starts, dtype=np.float64)
-        sizes = np.add.reduceat(visible, self._server_starts, dtype=np.intp)
-        return np.repeat(sums / np.maximum(sizes, 1), self._server_sizes)
+        sizes = np.add.reduceat(visible, self._server_starts, dtype=np.int32)
+        return np.repeat((sums / np.maximum(sizes, 1)).astype(np.float32), self._server_sizes)
 
 
-def _best(scores: Scores, count: int) -> NDArray[np.intp]:
+def _best(scores: Floats, count: int) -> NDArray[np.intp]:
     """Ties keep the catalog's order."""
     least = np.partition(scores, -count)[-count] if 0 < count < len(scores) else -np.inf
     tools = np.flatnonzero(scores >= least if least > -np.inf else scores > least)

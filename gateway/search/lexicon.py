@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ Flags = NDArray[np.bool_]
 
 # A tool's 32 most telling words are compared with the query's by meaning, and count for this much.
 _PROMINENCE = np.arange(3, 35, dtype=np.float32) ** -1.5
+SHORTEST_GUESS = 4  # letters; a shorter word is near too many others
 _TWO_TYPOS_FROM = 8  # letters
 
 
@@ -24,7 +26,16 @@ class Visible(NamedTuple):
     """The hybrid ranker's mask."""
 
     tools: Flags
-    uses: Ints  # for each word, how many of those tools have it
+    word_uses: Ints  # for each word, how many of those tools have it
+    stem_uses: Ints  # the same, added up over each stem's words
+
+
+class Likeness(NamedTuple):
+    """Each is from 0 to 1."""
+
+    nearest_word: Floats  # for each word of the query and each tool, the best match
+    coverage: Floats  # for each tool, how well its own words are matched
+    name: Floats  # for each tool, how nearly its name and the query have the same words
 
 
 class Lexicon:
@@ -32,55 +43,57 @@ class Lexicon:
         vocabulary = {word.text: word for segment in segments for word in segment.vocabulary}
         self._ids = {text: number for number, text in enumerate(vocabulary)}
         self._directions = directions(vocabulary.values())
-        self._by_initial: dict[str, list[str]] = defaultdict(list)
-        self._by_stem: dict[str, tuple[str, ...]] = {}
+        self._sorted = sorted(vocabulary)
+        self._shelves: dict[tuple[str, int], list[str]] = defaultdict(list)  # by initial and length
+        self._stem_ids: dict[str, int] = {}
         for text, word in vocabulary.items():
-            self._by_stem[word.stem] = (*self._by_stem.get(word.stem, ()), text)
-            self._by_initial[text[:1]].append(text)
-        for texts in self._by_initial.values():
-            texts.sort()
+            self._shelves[text[:1], len(text)].append(text)
+            self._stem_ids.setdefault(word.stem, len(self._stem_ids))
+        stem_of_word = np.array([self._stem_ids[word.stem] for word in vocabulary.values()], np.int32)
 
         # By tool
         renumbered = [
             np.array([self._ids[word.text] for word in segment.vocabulary], np.int32)[segment.word_ids]
             for segment in segments
         ]
-        sizes = np.concatenate([segment.sizes for segment in segments])
+        self._sizes = np.concatenate([segment.sizes for segment in segments])
         self._word_ids = np.concatenate(renumbered)
         self._impacts = np.concatenate([segment.impacts for segment in segments])
-        self._tool_starts = np.append(0, np.cumsum(sizes))
+        self._in_name = np.concatenate([segment.in_name for segment in segments])
+        self._tool_starts = np.append(0, np.cumsum(self._sizes))
 
-        # By word
-        order = np.argsort(self._word_ids)
-        self._posted_tools = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)[order]
+        # By stem
+        stems = stem_of_word[self._word_ids]
+        order = np.argsort(stems)
+        self._posted_tools = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)[order]
         self._posted_impacts = self._impacts[order]
-        self._word_starts = [0, *np.cumsum(np.bincount(self._word_ids)).tolist()]
-
-    def forms(self, *stems: str) -> list[str]:
-        """The words with these stems."""
-        return [text for stem in stems for text in self._by_stem.get(stem, ())]
-
-    def completions(self, start: str) -> list[str]:
-        texts = self._by_initial.get(start[0], [])
-        return texts[bisect_left(texts, start) : bisect_left(texts, start + "\U0010ffff")]
-
-    def _span(self, text: str) -> slice:
-        number = self._ids[text]
-        return slice(self._word_starts[number], self._word_starts[number + 1])
+        self._stem_starts = [0, *np.cumsum(np.bincount(stems)).tolist()]
 
     def visible(self, tools: Flags) -> Visible:
-        uses = np.add.reduceat(tools.take(self._posted_tools), self._word_starts[:-1], dtype=np.int32)
-        return Visible(tools, uses)
+        word_uses = np.bincount(self._word_ids[tools.repeat(self._sizes)], minlength=len(self._ids))
+        stem_uses = np.add.reduceat(tools.take(self._posted_tools), self._stem_starts[:-1], dtype=np.int32)
+        return Visible(tools, word_uses.astype(np.int32), stem_uses)
 
-    def uses(self, texts: list[str], visible: Visible) -> int:
-        """How many tools have each of these words, added up."""
-        return sum([visible.uses.item(self._ids[text]) for text in texts if text in self._ids])
+    def word_uses(self, text: str, visible: Visible) -> int:
+        return visible.word_uses.item(self._ids[text]) if text in self._ids else 0
+
+    def stem_uses(self, stem: str, visible: Visible) -> int:
+        return visible.stem_uses.item(self._stem_ids[stem]) if stem in self._stem_ids else 0
+
+    def completions(self, start: str, visible: Visible) -> list[str]:
+        first, end = bisect_left(self._sorted, start), bisect_left(self._sorted, start + "\U0010ffff")
+        return [text for text in self._sorted[first:end] if self.word_uses(text, visible)]
 
     def impacts(self, rows: list[dict[str, float]]) -> Floats:
-        """For each row of words with their shares, and each tool: the best share of a word's impact there."""
-        tools = len(self._tool_starts) - 1
+        """For each row of stems with their shares, and each tool: the best share of a stem's impact there."""
+        tools, starts = len(self._sizes), self._stem_starts
         found = np.zeros(len(rows) * tools, np.float32)
-        wanted = [(self._span(text), at, share) for at, row in enumerate(rows) for text, share in row.items()]
+        wanted = [
+            (slice(starts[number], starts[number + 1]), at, share)
+            for at, row in enumerate(rows)
+            for stem, share in row.items()
+            if (number := self._stem_ids.get(stem)) is not None
+        ]
         if wanted:
             spans, row_numbers, shares = zip(*wanted, strict=True)
             sizes = [span.stop - span.start for span in spans]
@@ -93,26 +106,28 @@ class Lexicon:
     def correction(self, text: str, visible: Visible) -> str | None:
         """The nearest word that starts with one of the text's first two letters; on a tie, the most used."""
         edits = 1 + (len(text) >= _TWO_TYPOS_FROM)
+        lengths = range(max(len(text) - edits, SHORTEST_GUESS), len(text) + edits + 1)
+        among = list(chain(*(self._shelves.get(shelf, ()) for shelf in product({*text[:2]}, lengths))))
+        near = process.extract(text, among, scorer=OSA.distance, score_cutoff=edits, limit=None)
         ranked = [
             (distance, -uses, known)
-            for initial in {*text[:2]}
-            for known, distance, _ in process.extract(
-                text, self._by_initial.get(initial, []), scorer=OSA.distance, score_cutoff=edits, limit=None
-            )
-            if (uses := self.uses([known], visible))
+            for known, distance, _ in near
+            if (uses := self.word_uses(known, visible))
         ]
         return min(ranked)[2] if ranked else None
 
-    def likeness(self, tools: NDArray[np.intp], wanted: Floats) -> tuple[Floats, Floats]:
-        """How like the wanted directions these tools' words are, from 0 to 1.
-
-        First each direction's best match in each tool; then, for each tool, how well its words are matched.
-        """
+    def likeness(self, tools: NDArray[np.intp], wanted: Floats) -> Likeness:
+        """How like the wanted directions these tools' words are."""
         places = self._tool_starts[tools, None] + np.arange(len(_PROMINENCE))
         ends = self._tool_starts[tools + 1, None]
-        prominence = _PROMINENCE * (places < ends)
-        places = np.minimum(places, ends - 1)
+        filled, places = places < ends, np.minimum(places, ends - 1)
+        prominence, in_name = _PROMINENCE * filled, self._in_name[places] & filled
         distinct, inverse = np.unique(self._word_ids[places], return_inverse=True)
         related = relatedness(wanted @ self._directions[distinct].astype(np.float32).T / WORD_LENGTH**2)
         like = related.take(inverse, axis=1) * self._impacts[places]
-        return like.max(axis=2), (like.max(axis=0) * prominence).sum(axis=1) / prominence.sum(axis=1)
+        matched = like.max(axis=0)
+        return Likeness(
+            nearest_word=like.max(axis=2),
+            coverage=(matched * prominence).sum(axis=1) / prominence.sum(axis=1),
+            name=(matched * in_name).sum(axis=1) / np.maximum(in_name.sum(axis=1), len(wanted)),
+        )

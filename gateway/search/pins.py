@@ -1,5 +1,6 @@
 """The tools that a query names, which come before all others."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
@@ -11,7 +12,8 @@ from gateway.search.lexicon import Flags
 from gateway.search.model import is_common
 from gateway.search.names import spelling
 
-_SHORTEST_TYPO = 4  # letters
+_SHORTEST_TYPO = 3  # letters
+_IDENTIFIER = re.compile(r"\b(?=\w*(?:_|[-.]\w|[a-z][A-Z]))\w+(?:[-.]\w+)*")
 
 
 class Pins:
@@ -29,14 +31,25 @@ class Pins:
 
     def find(self, query: str, visible: Flags) -> dict[int, int]:
         """The named tools, each with a rank from 1 up: the higher, the closer the query is to its name."""
-        query = query.strip()
+        return dict.fromkeys(self._mentioned(query, visible), 1) | self._named(query.strip(), visible)
+
+    def _mentioned(self, query: str, visible: Flags) -> list[int]:
+        """Names among other words. Prose has `to-do` and `YouTube` too, so those must be spelt exactly."""
+        return [
+            tool
+            for text in _IDENTIFIER.findall(query)
+            for tool in self._visible([spelling(text)], visible)
+            if "_" in text or text in self._names[tool]
+        ]
+
+    def _named(self, query: str, visible: Flags) -> dict[int, int]:
         spelt = spelling(query)
         tools = self._visible([spelt], visible)
         if not tools and (near := self._one_edit_from(spelt)):
             plain_words = all(is_common(piece[:40]) for piece in query.casefold().split())
             tools = [] if plain_words else self._visible(near, visible)
-        if not tools and "__" in query[:100]:  # A client puts prefixes of its own in front.
-            return self.find(query.partition("__")[2][:200], visible)
+        if not tools and "__" in query[:100] and " " not in query:  # A client adds prefixes of its own.
+            return self._named(query.partition("__")[2][:200], visible)
         return {tool: _closeness(query, *self._names[tool]) for tool in tools}
 
     def _visible(self, spellings: list[str], visible: Flags) -> list[int]:
@@ -57,4 +70,4 @@ def _shelves(spelt: str, length: int) -> list[tuple[int, str, str]]:
 
 
 def _closeness(query: str, name: str, short_name: str) -> int:
-    return 1 + 4 * (query == name) + 2 * (query == short_name) + (spelling(query) == spelling(name))
+    return 2 + 4 * (query == name) + 2 * (query == short_name) + (spelling(query) == spelling(name))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, count
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,9 +49,10 @@ class HybridSegment:
     names: list[tuple[str, str]]  # with and without the prefix
     vocabulary: list[Word]
     vectors: NDArray[np.int16]
-    # The next two hold each tool's words in turn, the most telling first. `sizes` says how many it has.
+    # The next three hold each tool's words in turn, the most telling first. `sizes` says how many it has.
     word_ids: Ints
     impacts: Floats  # from 0 to 1: how much the word is what the tool is about
+    in_name: NDArray[np.bool_]
     sizes: Ints
 
 
@@ -62,7 +64,7 @@ def prepare(documents: Sequence[Document]) -> HybridSegment:
     return HybridSegment(names, list(map(word, ids)), *map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _read(documents: Sequence[Document], ids: dict[str, int]) -> tuple[NDArray[np.int16], Ints, Floats, Ints]:
+def _read(documents: Sequence[Document], ids: dict[str, int]) -> tuple[NDArray[Any], ...]:
     """These tools' part of a segment's arrays."""
     texts, counts = _count(documents)
     found = list(map(word, texts))
@@ -78,7 +80,9 @@ def _read(documents: Sequence[Document], ids: dict[str, int]) -> tuple[NDArray[n
     order = np.lexsort((-uses * np.sqrt(weights[columns]), tools))
     word_ids = np.array([ids[text] for text in texts], np.int32)[columns]
     impacts = uses / (uses + _SATURATION)
-    return vectors.astype(np.int16), word_ids[order], impacts[order], np.bincount(tools).astype(np.int32)
+    in_name = counts[tools, 0, columns] > 0
+    sizes = np.bincount(tools).astype(np.int32)
+    return vectors.astype(np.int16), word_ids[order], impacts[order], in_name[order], sizes
 
 
 def _count(documents: Sequence[Document]) -> tuple[list[str], Floats]:

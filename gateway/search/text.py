@@ -8,6 +8,8 @@ from itertools import chain
 
 import Stemmer  # type: ignore[import-not-found]
 
+from gateway.search.cjk import ENGLISH
+
 _CJK = "\u3040-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af"
 _RUN = re.compile(rf"[{_CJK}]{{1,40}}|[^\W_{_CJK}]{{1,40}}")
 _ASCII_RUN = re.compile("[A-Za-z0-9]{1,40}")  # The same, twice as fast.
@@ -53,7 +55,8 @@ def stem(word: str) -> str:
 @functools.lru_cache(maxsize=16384)
 def _split(run: str) -> tuple[str, ...]:
     if _CJK_START.match(run):
-        return (*run, *(run[at : at + 2] for at in range(len(run) - 1)))
+        pairs = [run[at : at + 2] for at in range(len(run) - 1)]
+        return (*(ENGLISH[pair] for pair in pairs if pair in ENGLISH), *run, *pairs)
     run = _ACCENT.sub("", unicodedata.normalize("NFD", run))
     parts = _HUMP.split(run)
     if len(parts) > 1:

@@ -41,6 +41,52 @@ def test_all_tools_with_the_name_come_before_the_rest(search):
     assert set(search("search")[:3]) == {"files__search", "code__search", "tracker__search"}
 
 
+@pytest.mark.parametrize("name", ["listCommits", "list_commits", "code.list_commits", "`code__listCommits`"])
+def test_a_name_in_a_sentence_comes_first(search, name):
+    assert search(f"take a screenshot of the page, as {name} says")[0] == "code__listCommits"
+
+
+def test_several_names_all_come_first(search):
+    names = ["shop__menu", "code__search", "acme__submit", "files__read_file"]
+    assert set(search(", ".join(names))[:4]) == set(names)
+
+
+def test_a_brand_or_a_hyphenated_word_in_a_sentence_is_no_name():
+    search = Search([*TOOLS, tool("a__youtube"), tool("b__todo")])
+    for word in "YouTube", "to-do":
+        assert search(f"take a screenshot to capture the visible browser page of {word}")[0].startswith(
+            "browser"
+        )
+
+
+def test_the_words_of_a_name_in_another_order_beat_a_longer_name():
+    tools = [
+        tool("code__get_pull_request_files", "The list of files in a pull request."),
+        tool("code__list_pull_requests", "List pull requests by state, author, label and milestone."),
+    ]
+    assert Search([*TOOLS[:4], *tools])("pull request list")[0] == "code__list_pull_requests"
+
+
+@pytest.mark.parametrize("quote", "'\"")
+def test_quoted_words_count_for_less(search, quote):
+    assert search(f"{quote}replicas{quote} song")[0] == "music__play_song"
+    assert search(f"replicas {quote}song{quote}")[0] == "kubernetes__scale"
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [("https://qzx.test", "url"), ("qzx@wvk.test", "email"), ("qzx.txt", "file"), ("2031-05-17", "date")],
+)
+def test_a_value_stands_for_its_kind(value, kind):
+    tools = [tool(f"a__check_{each}") for each in ("stock", "url", "email", "file", "date")]
+    assert Search(tools)(f"check {value}")[0] == f"a__check_{kind}"
+
+
+def test_a_near_miss_among_random_letters_is_not_corrected(search):
+    assert search("pagx")[0] == search("pgae wvkqzx")[0] == "browser__take_screenshot"
+    assert search("pagx wvkqzx") == []
+
+
 def test_a_name_made_of_stop_words_is_found():
     assert Search([*TOOLS, tool("id__who_am_i")])("who am I?") == ["id__who_am_i"]
 
@@ -70,12 +116,14 @@ def test_a_real_word_is_not_taken_for_a_typo():
         pytest.param("blocker", "tracker__create_issue", id="enum value"),
         pytest.param("new PR", "code__create_pull_request", id="abbreviation"),
         pytest.param("mkdir", "files__create_directory", id="shell command"),
-        pytest.param("raise a ticket", "tracker__create_issue", id="synonym"),
-        pytest.param("guitar", "music__play_song", id="meaning alone"),
+        pytest.param("new bug", "tracker__create_issue", id="synonym"),
+        pytest.param("singer", "music__play_song", id="meaning alone"),
         pytest.param("cafe", "shop__menu", id="accent"),
         pytest.param("天気", "asia__tenki", id="two Japanese characters"),
         pytest.param("我想买火车票", "asia__huoche", id="Chinese sentence"),
         pytest.param("주식", "asia__jusik", id="Korean"),
+        pytest.param("截图", "browser__take_screenshot", id="Chinese for an English tool"),
+        pytest.param("weather", "asia__tenki", id="English for a Japanese tool"),
         pytest.param("翻訳", "asia__honyaku", id="escaped in the schema"),
         pytest.param("x " * 2000 + "screenshot", "browser__take_screenshot", id="end of a long query"),
     ],

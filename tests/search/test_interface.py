@@ -12,7 +12,7 @@ from tests.search.catalog import TOOLS, Search, tool
 # More tools than the hybrid ranker reads closely.
 MANY = TOOLS + [tool(f"copy-{each.name}", each.description) for each in TOOLS]
 WORDS = " ".join(f"{each.name} {each.description}" for each in TOOLS).split()
-GUESSES = ["screnshot", "replic", "dialgo", "raed_file", "check out", "ticket", "guitar", "PR", "天気"]
+GUESSES = ["screnshot", "replic", "dialgo", "raed_file", "check out", "ticket", "singer", "PR", "天気"]
 QUERIES = st.lists(st.sampled_from(WORDS) | st.sampled_from(GUESSES) | st.text(max_size=5), max_size=6).map(
     " ".join
 )
@@ -43,9 +43,9 @@ def test_a_hidden_tool_does_not_stop_a_typo_from_being_corrected():
 
 
 def test_a_hidden_tool_lends_no_correction():
-    search = Search([*TOOLS, tool("secret__guitar")])
-    assert "music__play_song" in search("giutar")
-    assert search("giutar", hidden={"secret__guitar"}) == []
+    search = Search([*TOOLS, tool("secret__singer")])
+    assert "music__play_song" in search("sniger")
+    assert search("sniger", hidden={"secret__singer"}) == []
 
 
 @quick

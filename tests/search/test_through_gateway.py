@@ -1,0 +1,69 @@
+"""Search as a client meets it, and the index's life behind it."""
+
+import asyncio
+import threading
+
+import pytest
+
+from gateway.search import hybrid
+from tests.support.mock import TOOLS, tool
+from tests.support.running import eventually
+
+FILES = [
+    tool("read_file", "Read a file."),
+    tool("read_many_files", "Read file after file: reads a file, then another file."),
+    tool("browse_catalog", "The catalog of a disk, in a dialog."),
+    tool("tail", "The end of a log."),
+    tool("take_screenshot"),
+    tool("tenki", "東京の天気予報を取得します"),
+]
+
+
+@pytest.fixture
+async def start(serve, upstream):
+    async def start():
+        files, other = await upstream(tools=FILES), await upstream(tools=TOOLS)
+        gateway = await serve(upstreams={"files": {"url": files.url}, "other": {"url": other.url}})
+        return files, await gateway.client()
+
+    return start
+
+
+async def test_obvious_tools_are_found_and_nonsense_finds_none(start):
+    _, client = await start()
+    firsts = {"read_file": "read_file", "screenshots": "take_screenshot", "天気": "tenki", "log": "tail"}
+    for query, name in firsts.items():
+        assert await client.found(query, limit=1) == [f"files__{name}"]
+    assert await client.search("xyzzy plugh") == {"ok": True, "tools": [], "hasMore": False}
+
+
+async def test_a_change_embeds_only_its_own_upstream_again(start, monkeypatch):
+    files, client = await start()
+    await eventually(lambda: client.found("other__echo", server="other"))
+    await eventually(lambda: files.listeners)
+    embedded, prepare = [], hybrid.prepare
+    monkeypatch.setattr(hybrid, "prepare", lambda own: embedded.append(own[0].server) or prepare(own))
+    files.tools.append(tool("zebra"))
+    files.announce("tools/list_changed")
+    assert await eventually(lambda: client.found("zebra", limit=1)) == ["files__zebra"]
+    assert embedded == ["files"]
+
+
+async def test_a_search_waits_for_the_index_and_a_call_does_not(start, monkeypatch):
+    building, allowed, prepare = threading.Event(), threading.Event(), hybrid.prepare
+
+    def held(documents):
+        building.set()
+        allowed.wait()
+        return prepare(documents)
+
+    monkeypatch.setattr(hybrid, "prepare", held)
+    try:
+        _, client = await start()
+        search = asyncio.create_task(client.found("read_file", limit=1))
+        await eventually(building.is_set)
+        assert (await client.execute(("other__echo", {"text": "hello"})))["ok"]
+        assert not search.done()
+    finally:
+        allowed.set()
+    assert await search == ["files__read_file"]
