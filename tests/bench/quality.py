@@ -1,4 +1,4 @@
-"""How often search finds the right tool, beside FastMCP's BM25 index and the keyword ranker; and how fast.
+"""How often search finds the right tool, beside FastMCP's BM25 index and the keyword ranker.
 
     python -m tests.bench.quality FOLDER
 
@@ -8,7 +8,6 @@ each line of its `queries.jsonl` is {query, relevant: [[server, name], ...]}, of
 
 import argparse
 import asyncio
-import itertools
 import json
 import random
 import re
@@ -16,9 +15,8 @@ import statistics
 import string
 import subprocess
 import sys
-import time
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.json import encode
@@ -26,15 +24,13 @@ from rich.console import Console
 from rich.table import Table
 
 from gateway.catalog.names import published_name
-from gateway.search import Document, ranker
 from tests.bench.clients import BenchError
-from tests.bench.contenders import TOOLWAY, toolway_serving
+from tests.bench.contenders import serving
 from tests.bench.packages import FASTMCP
 from tests.bench.processes import QUIET, free_port
 from tests.bench.upstream import Upstream, serve_http
 
 DEPTH = 10  # results, the default `limit`
-LARGE = 10_000
 NONSENSE = 300
 
 # Run in FastMCP's own environment. These are the two steps of its BM25SearchTransform.
@@ -134,7 +130,7 @@ async def toolway(tool_set, ranking):
         return [await search(client, query) for query in queries]
 
     try:
-        async with replace(TOOLWAY, command=toolway_serving).start(config) as gateway:
+        async with serving(config) as gateway:
             client = await gateway.connect(has_all)
             yield ask
     finally:
@@ -196,52 +192,13 @@ async def quality(tool_sets):
     return table
 
 
-def large_catalog(tool_sets):
-    """The sets' servers, again and again under new names, as documents."""
-    servers = itertools.cycle([pair for tool_set in tool_sets for pair in tool_set.servers.items()])
-    segments, room = [], LARGE
-    while room:
-        name, tools = next(servers)
-        segments.append([document(f"{name}-{len(segments)}", tool) for tool in tools[:room]])
-        room -= len(segments[-1])
-    return segments
-
-
-def document(server, tool):
-    texts = tool.get("title") or "", tool.get("description") or ""
-    name = published_name(server, tool["name"])
-    return Document(name, tool["name"], server, "", *texts, encode(tool["inputSchema"]))
-
-
-def speed(tool_sets):
-    """The hybrid ranker alone, from cold: the build includes its imports and the model."""
-    segments, hybrid = large_catalog(tool_sets), ranker("hybrid")
-    began = time.perf_counter()
-    index = hybrid.combine([hybrid.prepare(documents) for documents in segments])
-    title = f"{LARGE:,} tools, built in {time.perf_counter() - began:.2f} s"
-    table, everything = Table("Queries of", "p50 ms", "p95 ms", title=title), index.mask([True] * LARGE)
-    for tool_set in tool_sets:
-        times = []
-        for query, _ in tool_set.queries:
-            began = time.perf_counter()
-            index.rank(query, everything, DEPTH + 1)
-            times.append(1e3 * (time.perf_counter() - began))
-        times.sort()
-        table.add_row(tool_set.name, *(f"{times[int(share * len(times))]:.2f}" for share in (0.5, 0.95)))
-    return table
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def sets_from_arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     tool_sets = [read_set(path.parent) for path in sorted(folder.glob("*/queries.jsonl"))]
-    if not tool_sets:
-        sys.exit(f"No set in {folder}: each is a folder with tools.json and queries.jsonl.")
-    console = Console(width=100)
-    console.print(speed(tool_sets))
-    console.print(asyncio.run(quality(tool_sets)))
+    return tool_sets or sys.exit(f"No set in {folder}: each is a folder with tools.json and queries.jsonl.")
 
 
 if __name__ == "__main__":
-    main()
+    Console(width=100).print(asyncio.run(quality(sets_from_arguments(__doc__))))
