@@ -49,6 +49,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._name, self._settings = name, settings
         self._lines = Lines(settings.max_message_bytes)
         self._stderr = b""
+        self._starting: asyncio.Task[object] | None = None
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
         self._called = False
@@ -64,8 +65,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         if program is None:
             hint = "; put its arguments in `args`" if " " in command else ""
             raise Unavailable(f"the command `{command}` was not found, or cannot be run{hint}")
-        try:
-            await asyncio.get_running_loop().subprocess_exec(
+        self._starting = asyncio.create_task(
+            asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
                 program,
                 *settings.args,
@@ -73,6 +74,9 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
                 env=environment,
                 start_new_session=True,
             )
+        )
+        try:
+            await asyncio.shield(self._starting)  # Cancelled halfway, a start leaves a zombie.
         except OSError as error:
             raise Unavailable(f"the command `{command}` did not start: {error.strerror}") from None
 
@@ -94,8 +98,14 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:
+            noise = 0
             for line in self._lines.feed(data):
-                self.receiver.receive(line)
+                if b"{" in line:
+                    self.receiver.receive(line)
+                else:  # Counted and no more, so that a flood of plain text holds nobody up.
+                    noise += len(line)
+            if noise:
+                log.debug("upstream.noise", upstream=self._name, bytes=noise)
         else:
             self._stderr = (self._stderr + data)[-STDERR_KEPT:]
             log.debug(
@@ -126,6 +136,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         return f"{reason}: {' '.join(tail.split())[-STDERR_SHOWN:]}" if tail else reason
 
     async def close(self) -> None:
+        if self._starting:
+            await asyncio.wait([self._starting])
         if self._process is None:
             return
         try:

@@ -65,9 +65,9 @@ async def shout(params, emit):
 def make(kind):
     transport, era = kind.split("-")
     mock = {"stdio": Mock, "http": HttpMock, "sse": SseMock}[transport](era)
-    for handler in (say, commit, shout):
-        mock.tools.append(tool(handler.__name__))
-        mock.handlers[handler.__name__] = handler
+    # An exposed tool is not in the catalog, so a test that calls both ways needs two names.
+    mock.handlers = {"say": say, "shout": shout, "commit": commit, "commit_directly": commit}
+    mock.tools += map(tool, mock.handlers)
     return mock
 
 
