@@ -85,7 +85,7 @@ def _pool(url: str) -> BlockingConnectionPool:
             # One retry replaces a pooled connection that a restart of Redis closed.
             retry=Retry(NoBackoff(), 1, (Disconnected,)),
         )
-        pool.make_connection()  # Checks the URL's options, without connecting.
+        pool.connection_class(**pool.connection_kwargs)  # Checks the URL's options, without connecting.
     except (ValueError, TypeError, RedisError):  # Their messages may quote a piece of the password.
         raise StoreError(
             "The URL's port or one of its options is not valid. A password must be percent-encoded."

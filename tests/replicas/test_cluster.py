@@ -3,13 +3,16 @@
 import asyncio
 import json
 import signal
+import sys
 from collections import Counter
+from pathlib import Path
 
 import aiohttp
 import pytest
 
 from tests.support.client import ASKABLE, LEGACY, MODERN, RpcFailure, text_of
-from tests.support.running import eventually
+from tests.support.programs import started
+from tests.support.running import eventually, free_port
 
 pytestmark = pytest.mark.external
 
@@ -152,3 +155,24 @@ async def test_replicas_start_without_redis_and_take_it_up_later(cluster, upstre
     assert [await client.run("up__echo", {"text": each}) for each in "ab"] == ["a", "b"]
     await cluster.regain_redis()
     assert json.loads(await client.run("up__ask")) == ACCEPT
+
+
+async def test_the_official_sdks_server_takes_both_replicas_in_one_session(cluster, tmp_path):
+    port = free_port()
+    command = [sys.executable, Path(__file__).with_name("sdk_server.py"), port]
+    with started(command, port, tmp_path / "server.log") as server:
+        try:
+            up = {"url": f"http://127.0.0.1:{port}/mcp", "protocol": "legacy", "expose": ["*"]}
+            await cluster.start(upstreams={"up": up})
+            client = await cluster.client()
+            answers = await asyncio.gather(*(client.call("up__count") for _ in range(10)))
+            assert sorted(int(text_of(each)) for each in answers) == list(range(1, 11))
+
+            await client.call("up__grow", {"name": "fresh"})
+
+            async def both_list_it():
+                return all(["up__fresh" in await client.tools() for _ in range(2)])
+
+            await eventually(both_list_it)
+        finally:
+            server.kill()
