@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
+import structlog
 from msgspec import Raw
 from msgspec.json import Decoder
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
@@ -13,8 +14,11 @@ from gateway.protocol import errors
 from gateway.protocol.codec import Json, MalformedJson, decode, value_of
 from gateway.protocol.errors import RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import LIST_CHANGED, object_in
+from gateway.telemetry.redaction import redact
 from gateway.upstreams.calling import modern_meta
 from gateway.upstreams.link import Link
+
+log = structlog.get_logger()
 
 MAX_PAGES = 1000
 MAX_BACKOFF = 30.0
@@ -70,9 +74,12 @@ async def _fetch_others(link: Link, method: str, key: str, before: list[Raw]) ->
     try:
         async with asyncio.timeout(link.settings.connect_timeout / 4):
             return await _fetch_pages(link, method, key)
-    except (RpcError, TimeoutError):
+    except (RpcError, TimeoutError) as error:
         if link.failure:
             raise Unavailable(link.failure) from None
+        if not (isinstance(error, RpcError) and error.code == errors.METHOD_NOT_FOUND):
+            reason = redact(str(error))[:200] or "it timed out"
+            log.warning("upstream.list_failed", upstream=link.name, method=method, reason=reason)
         return before
 
 
