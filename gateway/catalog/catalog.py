@@ -4,12 +4,17 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
+import structlog
+
 from gateway.catalog.listing import Item, Listing
 from gateway.catalog.names import RESERVED
 from gateway.catalog.resources import Permits, Resources
 from gateway.catalog.tools import Tool
 
 T = TypeVar("T")
+log = structlog.get_logger()
+
+_MAX_LOGGED = 20
 
 
 class Catalog:
@@ -22,6 +27,9 @@ class Catalog:
         self.tools, self.duplicates = _unique(kept)
         for name in RESERVED & self.tools.keys():
             self.duplicates[name] = [self.tools.pop(name)]
+        for name, tools in list(self.duplicates.items())[:_MAX_LOGGED]:
+            claimed_by = [f"{tool.upstream}/{tool.original[:100]}" for tool in tools[:_MAX_LOGGED]]
+            log.warning("tool.duplicate", tool=name, claimed_by=claimed_by)
 
     @cached_property
     def exposed(self) -> list[Tool]:

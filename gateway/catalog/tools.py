@@ -8,9 +8,19 @@ from msgspec import Raw
 from gateway.catalog.names import published_name
 from gateway.config.globs import matcher
 from gateway.config.upstream import ToolOverride, UpstreamSettings
-from gateway.protocol.codec import Json, MalformedJson, decode, decoder, encode, parse, value_of
+from gateway.protocol.codec import (
+    Json,
+    MalformedJson,
+    compact,
+    decode,
+    decoder,
+    deeper_than,
+    encode,
+    parse,
+    value_of,
+)
 from gateway.protocol.headers import Marks, marks_of
-from gateway.protocol.messages import object_in
+from gateway.protocol.messages import MAX_DEPTH, object_in
 
 FIELDS = decoder(dict[str, Raw])
 
@@ -85,6 +95,9 @@ def _well_formed(fields: Json, modern: bool) -> Json:
     for key, opening in _OPTIONAL.items():
         if key in definition and _first(definition[key]) != opening:
             raise ValueError(f"its {key} is not {'an object' if opening == '{' else 'text'}")
+    for key, value in definition.items():  # What search could not read later would fail it for every tool.
+        if deeper_than(MAX_DEPTH, compact(value)):
+            raise ValueError(f"its {key[:40]} is nested more than {MAX_DEPTH} deep")
     if object_in(definition, "execution").get("taskSupport") == "required":
         raise ValueError("it runs only as a task, and the gateway does not carry tasks")
     try:

@@ -1,5 +1,6 @@
 """Images and audio leave the envelope and follow it as native blocks, with a marker in their place."""
 
+from dataclasses import replace
 from typing import Any
 
 from gateway.metatools.results import Result
@@ -9,7 +10,7 @@ from gateway.protocol.codec import Json, encode, parse
 _SHORTEST_COPY = 32
 
 
-def is_media(block: Any) -> bool:
+def _is_media(block: Any) -> bool:
     return type(block) is dict and block.get("type") in ("image", "audio") and type(block.get("data")) is str
 
 
@@ -18,34 +19,31 @@ class Attachments:
         self.blocks: list[Json] = []
         self._room = limit
 
-    def lift(self, result: Result, media: list[Json]) -> None:
-        """Take those of ``media`` that ``result`` shows. One past the limit stays where it is."""
+    def lifted(self, shown: Result, whole: Result) -> Result:
+        """``shown``, which is ``whole`` or a selection from it, with markers for the media of ``whole``."""
+        media = {block["data"]: block for block in whole.blocks if _is_media(block)}
+        if not media:
+            return shown
         markers: dict[str, Json] = {}
-        for block in media:
-            data = block["data"]
-            shown = any(block is each for each in result.blocks) or data.encode() in (
-                result.structured or b""
-            )
-            if shown and data not in markers and len(data) <= self._room:
+
+        def marker(data: str) -> Json | None:
+            """None for bytes that stay where they are."""
+            if data in media and data not in markers and len(data) <= self._room:
                 self._room -= len(data)
-                self.blocks.append(block)
-                markers[data] = {
-                    "type": block["type"],
-                    "mimeType": block.get("mimeType"),
-                    "attachment": len(self.blocks),
-                }
-        result.blocks = [
-            markers.get(each["data"], each) if is_media(each) else each for each in result.blocks
-        ]
-        if markers and result.structured:
-            result.structured = encode(_with_markers(parse(result.structured), markers))
+                self.blocks.append(block := media[data])
+                kind = {"type": block["type"], "mimeType": block.get("mimeType")}
+                markers[data] = {**kind, "attachment": len(self.blocks)}
+            return markers.get(data)
 
+        def marked(value: Any) -> Any:
+            if type(value) is list:
+                return [marked(item) for item in value]
+            if type(value) is str and len(value) >= _SHORTEST_COPY:
+                return marker(value) or value
+            if _is_media(value) and (found := marker(value["data"])):
+                return {key: each for key, each in (found | value).items() if key != "data"}
+            return {key: marked(each) for key, each in value.items()} if type(value) is dict else value
 
-def _with_markers(value: Any, markers: dict[str, Json]) -> Any:
-    if type(value) is list:
-        return [_with_markers(item, markers) for item in value]
-    if type(value) is not dict:
-        return markers.get(value, value) if type(value) is str and len(value) >= _SHORTEST_COPY else value
-    if is_media(value) and value["data"] in markers:
-        return {key: each for key, each in (markers[value["data"]] | value).items() if key != "data"}
-    return {key: _with_markers(each, markers) for key, each in value.items()}
+        blocks = [(_is_media(block) and marker(block["data"])) or block for block in shown.blocks]
+        structured = shown.structured and encode(marked(parse(shown.structured)))
+        return replace(shown, blocks=blocks, structured=structured)

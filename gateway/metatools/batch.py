@@ -2,29 +2,29 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from gateway.catalog.names import READ_RESULT
 from gateway.catalog.tools import Tool
 from gateway.config.endpoint import ToolSearchSettings
 from gateway.metatools.arguments import checked
-from gateway.metatools.attachments import Attachments, is_media
+from gateway.metatools.attachments import Attachments
 from gateway.metatools.envelope import Envelope, answer, invalid
-from gateway.metatools.inputs import Batch, Call, InvalidInput, Reading
+from gateway.metatools.inputs import InvalidInput, Reading
 from gateway.metatools.outline import outlines
+from gateway.metatools.plan import Step, plan
 from gateway.metatools.progress import BatchProgress
-from gateway.metatools.references import BadReference, check_references, references_in, resolve
+from gateway.metatools.references import BadReference, resolve
 from gateway.metatools.results import Result
 from gateway.metatools.saved import SavedResults
-from gateway.metatools.select import SelectError, compile_select, parsed, select
+from gateway.metatools.select import SelectError, Selector, parsed
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, MalformedJson, encode
+from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.messages import text_block
 from gateway.store import StoreError
 from gateway.telemetry.activity import Activity
-
-_OUTLINE_BYTES = 2000
 
 
 class Toolbox(Protocol):
@@ -35,7 +35,26 @@ class Toolbox(Protocol):
     async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json: ...
 
 
+@dataclass(slots=True)
+class _Outcome:
+    """One call's result, in the form that each of its readers needs."""
+
+    whole: Result  # For later calls to refer to.
+    to_save: Result  # Without what has left as attachments.
+    entry: bytes
+    is_error: bool
+    missed_in: int | None = None  # The call in whose data a select failed.
+
+    @staticmethod
+    def failed(name: str, message: str, missed_in: int | None = None) -> "_Outcome":
+        error = Result(name, [text_block(message)], is_error=True)
+        return _Outcome(error, error, encode(error.entry()), True, missed_in)
+
+
 class BatchRun:
+    _steps: list[Step]
+    _progress: BatchProgress
+
     def __init__(
         self,
         caller: Caller,
@@ -49,117 +68,113 @@ class BatchRun:
         self._limit = caller.scope.byte_limit(settings.max_output_bytes)
         self._envelope = Envelope(self._limit)
         self._attachments = Attachments(settings.max_attachment_bytes)
-        self._results: list[Result] = []  # Whole, for later calls to refer to.
-        self._kept: list[Result] = []  # The same, less what already left as attachments.
+        self._outcomes: list[_Outcome] = []
+        self._saved_as: Json | None = None
 
     async def run(self, arguments: Any) -> Json:
         try:
-            calls = self._plan(arguments)
+            self._steps = plan(arguments, self._settings.max_tool_calls)
         except InvalidInput as error:
             return invalid(error, self._limit)
-        progress = BatchProgress(self._caller, len(calls))
-        for call, references in calls:
-            entry = await self._turn(call, references, progress)
-            progress.call_finished()
-            if not self._envelope.add(entry):
-                return await self._overflow()
-            if entry["isError"]:
+        self._progress = BatchProgress(self._caller, len(self._steps))
+        for step in self._steps:
+            self._outcomes.append(outcome := await self._turn(step))
+            self._progress.call_finished()
+            if outcome.missed_in is not None:
+                outcome.entry = await self._pointing_at(outcome.missed_in, outcome.entry)
+            if not self._envelope.add(outcome.entry, outcome.is_error):
+                return await self._overflow(outcome)
+            if outcome.is_error:
                 break
-        ok = not entry["isError"]
+        ok = not outcome.is_error
         return answer(self._envelope.closed(ok), ok, self._attachments.blocks)
 
-    def _plan(self, arguments: Any) -> list[tuple[Call, list[Json]]]:
-        """Each call, with the references in its arguments."""
-        calls = Batch.read(arguments).calls
-        if len(calls) > (most := self._settings.max_tool_calls):
-            raise InvalidInput(f"calls: at most {most} in one batch, and this has {len(calls)}", Batch.shape)
-        planned = [(call, list(references_in(call.arguments))) for call in calls]
-        for index, (call, references) in enumerate(planned):
-            try:
-                if references:
-                    check_references(references, index)
-                if call.select:
-                    compile_select(call.select)
-            except SelectError as error:
-                raise InvalidInput(f"calls.{index}: the select {error}", Batch.shape) from None
-            except ValueError as error:
-                raise InvalidInput(f"calls.{index}: {error}", Batch.shape) from None
-        return planned
-
-    async def _turn(self, call: Call, references: list[Json], progress: BatchProgress) -> Json:
-        """Run one call, keep its result, and return its entry."""
+    async def _turn(self, step: Step) -> _Outcome:
         try:
-            result = await self._call(call, references, progress)
+            return await self._shown(step, await self._call(step))
         except BadReference as error:
-            self._keep(Result.error(call.name, f"Tool [{call.name}] was not run. {error}"))
-            return await self._pointing_at(error.index, self._results[-1].entry())
+            return _Outcome.failed(step.name, f"Tool [{step.name}] was not run. {error}", error.index)
         except (RpcError, StoreError, InvalidInput) as error:
-            result = Result.error(call.name, str(error))
+            return _Outcome.failed(step.name, str(error))
         except (MalformedJson, RecursionError) as error:
-            result = Result.error(
-                call.name, f"Tool [{call.name}] ran, but its answer cannot be read: {error}."
+            return _Outcome.failed(
+                step.name, f"Tool [{step.name}] ran, but its answer cannot be read: {error}."
             )
-        self._keep(result)
-        shown = result
-        if call.select and not result.is_error:
-            try:
-                shown = Result(call.name, result.notices(), encode(await select(call.select, result.data())))
-            except SelectError as error:
-                said = text_block(f"The call ran and succeeded, so do not repeat it; its select {error}.")
-                failed = Result(call.name, [said, *result.notices()], is_error=True)
-                return await self._pointing_at(len(self._results) - 1, failed.entry())
-        if media := [block for block in result.blocks if is_media(block)]:
-            if shown is result:
-                shown = self._kept[-1] = Result(
-                    result.name, result.blocks, result.structured, result.is_error, result.meta
-                )
-            self._attachments.lift(shown, media)
-        return shown.entry()
 
-    def _keep(self, result: Result) -> None:
-        self._results.append(result)
-        self._kept.append(result)
+    async def _call(self, step: Step) -> Result:
+        tool = None if step.name == READ_RESULT else await self._toolbox.resolve(step.name)
+        arguments = await self._resolved(step) if step.references else step.arguments
+        if self._caller.stopped:
+            raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
+        if tool is None:
+            return await self._read_saved(Reading.read(arguments), step)
+        answered = await self._toolbox.call(tool, checked(tool, arguments), self._progress.update)
+        result = Result.of(step.name, answered)
         if result.mirror_size:
             self._activity.mirror_bytes.inc(result.mirror_size)
+        return result
 
-    async def _call(self, call: Call, references: list[Json], progress: BatchProgress) -> Result:
-        if self._caller.stopped:
-            raise Refused(f"Tool [{call.name}] was not run: the client left, or lost its access.")
-        tool = None if call.name == READ_RESULT else await self._toolbox.resolve(call.name)
-        arguments = call.arguments or {}
-        if (
-            references
-            and type(arguments := parsed(await resolve(arguments, references, self._results))) is not dict
-        ):
+    async def _resolved(self, step: Step) -> Json:
+        earlier = [outcome.whole for outcome in self._outcomes]
+        arguments = await asyncio.to_thread(lambda: parsed(resolve(step.arguments, step.references, earlier)))
+        if type(arguments) is not dict:
             raise Refused(
-                f"Tool [{call.name}] was not run: its arguments refer to something that is no object."
+                f"Tool [{step.name}] was not run: its arguments refer to something that is no object."
             )
-        if tool is None:
-            scope, room = self._caller.scope, self._envelope.room
-            return await self._saved.read(scope, Reading.read(arguments), room, whole=bool(call.select))
-        return Result.of(call.name, await self._toolbox.call(tool, checked(tool, arguments), progress.update))
+        return arguments
+
+    async def _read_saved(self, reading: Reading, step: Step) -> Result:
+        if step.select:
+            return await self._saved.data(self._caller.scope, reading)
+        # A page that took all the room would make the next call overflow, so each call left has a share.
+        calls_left = len(self._steps) - len(self._outcomes)
+        room = (self._envelope.room + 1) // calls_left - 1
+        return await self._saved.page(self._caller.scope, reading, room)
+
+    async def _shown(self, step: Step, result: Result) -> _Outcome:
+        if not step.select or result.is_error:
+            shown = self._attachments.lifted(result, result)
+            return _Outcome(result, shown, encode(shown.entry()), result.is_error)
+        try:
+            selection = await asyncio.to_thread(_selection, step.select, result)
+        except SelectError as error:
+            said = text_block(f"The call ran and succeeded, so do not repeat it; its select {error}.")
+            failed = Result(step.name, [said, *result.notices()], is_error=True)
+            return _Outcome(result, result, encode(failed.entry()), True, missed_in=len(self._outcomes))
+        shown = self._attachments.lifted(Result(step.name, result.notices(), selection), result)
+        # Saved data is already safe, so its selection is saved instead, which lets the model page that.
+        return _Outcome(result, shown if step.name == READ_RESULT else result, encode(shown.entry()), False)
 
     async def _save(self) -> Json:
-        try:
-            return {"resultId": await self._saved.save(self._caller.scope, self._kept)}
-        except StoreError as error:
-            return {"notSaved": str(error)}
+        """The batch has stopped by now, so once is enough."""
+        if self._saved_as is None:
+            results = [outcome.to_save for outcome in self._outcomes]
+            try:
+                self._saved_as = {"resultId": await self._saved.save(self._caller.scope, results)}
+            except StoreError as error:
+                self._saved_as = {"notSaved": str(error)}
+        return self._saved_as
 
-    async def _outlines(self, index: int) -> list[Any]:
-        every = await asyncio.to_thread(lambda: outlines(self._kept[index].data()))
-        return [outline for outline in every if len(encode(outline)) <= _OUTLINE_BYTES]
-
-    async def _pointing_at(self, index: int, entry: Json) -> Json:
-        """An error entry, with the means to look at the data that a selection missed in."""
-        entry |= await self._save()
-        for outline in await self._outlines(index):
-            if len(encode(fuller := {**entry, "outline": outline})) < self._envelope.room:
+    async def _pointing_at(self, index: int, entry: bytes) -> bytes:
+        """An error entry, with the means to look at the data that a select missed in."""
+        fields = parse(entry) | await self._save()
+        if index != len(self._outcomes) - 1:
+            fields["call"] = index
+        for outline in await asyncio.to_thread(outlines, self._outcomes[index].to_save):
+            if len(fuller := encode({**fields, "outline": outline})) < self._envelope.room:
                 return fuller
-        return entry
+        return encode(fields)
 
-    async def _overflow(self) -> Json:
+    async def _overflow(self, last: _Outcome) -> Json:
         self._activity.overflows.inc()
-        text = self._envelope.overflowed(
-            await self._save(), not self._results[-1].is_error, await self._outlines(-1)
-        )
+        saved, shapes = await self._save(), await asyncio.to_thread(outlines, last.to_save)
+        text = self._envelope.overflowed(saved, not last.whole.is_error, shapes)
         return answer(text, False, self._attachments.blocks)
+
+
+def _selection(expression: str, result: Result) -> bytes:
+    try:
+        data = result.data()
+    except MalformedJson as error:
+        raise SelectError(f"cannot read the data: {error}") from None
+    return encode(Selector([data]).select(expression, data))

@@ -22,7 +22,8 @@ An argument value {{"$result":0,"select":"items[0].id"}} takes data from an earl
 (0 is the first) without showing it to you; without select, all of its data.
 Output that is too large is saved under a resultId. Do not run those calls again; \
 call {READ_RESULT} here, with arguments {{id, call?, offset?, find?}}: \
-page on with nextOffset, find lines by literal text, or add select."""
+page on with nextOffset, find lines by literal text, or add select.
+Images and audio follow the JSON; "attachment" is their index."""
 _READ = f"Like {EXECUTE_TOOLS}, with the same input, but runs only read-only tools. Prefer it for reading."
 
 _SEARCH_INPUT = {

@@ -10,6 +10,11 @@ from gateway.protocol.codec import Json, clip, encode
 from gateway.protocol.messages import text_block
 
 _EMPTY = len(encode({"ok": True, "results": []}))
+_HOW_TO_READ_ON = (
+    f"Do not repeat these calls. Read on with {READ_RESULT} {{id: resultId}}, "
+    "plus offset, find or call, or with a select.",
+    READ_RESULT,
+)
 
 
 def answer(text: bytes, ok: bool, attachments: Sequence[Json] = ()) -> Json:
@@ -40,13 +45,12 @@ class Envelope:
         self._entries: list[Raw] = []
         self.room = limit - _EMPTY  # For the next entry.
 
-    def add(self, entry: Json) -> bool:
+    def add(self, entry: bytes, is_error: bool) -> bool:
         """False, and nothing is added, if it does not fit."""
-        text = encode(entry)
-        if len(text) + entry["isError"] > self.room:  # "false" is a byte longer than "true".
+        if len(entry) + is_error > self.room:  # "false" is a byte longer than "true".
             return False
-        self._entries.append(Raw(text))
-        self.room -= len(text) + 1
+        self._entries.append(Raw(entry))
+        self.room -= len(entry) + 1
         return True
 
     def closed(self, ok: bool) -> bytes:
@@ -57,22 +61,31 @@ class Envelope:
         calls = len(self._entries) + 1
         error = {"kind": "OutputLimitExceeded", "message": over_limit(self._limit)}
         body: Json = {"ok": False, "error": error, "completedToolCalls": calls, "attemptedToolCalls": calls}
-
-        def add_first_that_fits(key: str, choices: Sequence[object]) -> None:
-            room = self._limit - len(encode({**body, key: 0})) + 1
-            body.update(next(({key: each} for each in choices if len(encode(each)) <= room), {}))
-
-        for key, value in saved.items():
-            add_first_that_fits(key, [value, value[:40]])
-        add_first_that_fits("lastCallSucceeded", [succeeded])
-        room, earlier = self._limit - len(encode({**body, "results": []})) + 1, []
-        for entry in self._entries:
-            if (room := room - len(entry) - 1) >= 0:
-                earlier.append(entry)
-        if earlier:
-            body["results"] = earlier
-        add_first_that_fits("outline", outlines)
+        body |= {**dict.fromkeys(saved, ""), "lastCallSucceeded": succeeded}  # These fit at any limit.
+        body |= {key: clip(text, self._room_after(body)) for key, text in saved.items()}
+        body |= self._earlier(body)
+        body |= self._first_that_fits(body, "outline", outlines)
         if "resultId" in saved:
-            how = f"Do not repeat these calls. Read on with {READ_RESULT} {{id: resultId}}"
-            add_first_that_fits("next", [f"{how}, plus offset, find or call, or with a select.", READ_RESULT])
+            body |= self._first_that_fits(body, "next", _HOW_TO_READ_ON)
         return encode(body)
+
+    def _room_after(self, body: Json) -> int:
+        return self._limit - len(encode(body))
+
+    def _first_that_fits(self, body: Json, key: str, choices: Sequence[object]) -> Json:
+        room = self._room_after({**body, key: 0}) + 1
+        return next(({key: each} for each in choices if len(encode(each)) <= room), {})
+
+    def _earlier(self, body: Json) -> Json:
+        """As many of the entries as fit, in order, and the indexes of the others, which are the largest."""
+        entries = self._entries
+        room = self._room_after({**body, "results": []}) + 1 - sum(len(entry) + 1 for entry in entries)
+        if room >= 0:
+            return {"results": entries} if entries else {}
+        room -= len('"omittedCalls":[]')
+        kept, omitted = sorted(range(len(entries)), key=lambda index: len(entries[index])), []
+        while kept and room < 0:
+            omitted.append(index := kept.pop())
+            room += len(entries[index]) - len(str(index))
+        results = [entries[index] for index in sorted(kept)]
+        return {"results": results, "omittedCalls": sorted(omitted)} if results else {}

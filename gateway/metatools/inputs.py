@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from gateway.protocol.codec import MalformedJson, deeper_than, parse
 from gateway.protocol.messages import MAX_DEPTH
@@ -36,11 +36,11 @@ class _Input(BaseModel):
     shape: ClassVar[str]
 
     @classmethod
-    def read(cls, arguments: Any) -> Self:
+    def read(cls, arguments: Any, **limits: int) -> Self:
         if type(arguments) is dict and None in arguments.values():  # Strict clients send null for "absent".
             arguments = {key: value for key, value in arguments.items() if value is not None}
         try:
-            return cls.model_validate({} if arguments is None else from_json_text(arguments))
+            return cls.model_validate({} if arguments is None else from_json_text(arguments), context=limits)
         except ValidationError as invalid:
             problems = [
                 f"{'.'.join(map(str, error['loc']))[:60] or 'the input'}: "
@@ -68,10 +68,19 @@ class Call(_Input):
     select: str | None = None
 
 
+def _few_enough(calls: Any, info: ValidationInfo) -> Any:
+    """Counted before any is read, so that the refusal is quick."""
+    if type(calls := from_json_text(calls)) is not list:
+        return calls
+    if info.context and len(calls) > (most := info.context["max_calls"]):
+        raise ValueError(f"at most {most} in one batch, and this has {len(calls)}")
+    return [from_json_text(call) for call in calls]
+
+
 class Batch(_Input):
     shape = '{"calls":[{"name":"TOOL","arguments":{...},"select"?:"JMESPATH"}]}'
 
-    calls: Annotated[list[Call], Field(min_length=1, fail_fast=True), BeforeValidator(from_json_text)]
+    calls: Annotated[list[Call], Field(min_length=1, fail_fast=True), BeforeValidator(_few_enough)]
 
 
 class Reading(_Input):

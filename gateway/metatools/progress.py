@@ -1,5 +1,7 @@
 """One rising scale for a whole batch, from calls that each count in their own way."""
 
+import math
+
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
 
@@ -27,6 +29,6 @@ class BatchProgress:
             self._send(self._finished, {})
 
     def _send(self, progress: float, params: Json) -> None:
-        if progress > self._last:
-            self._last = progress
-            self._caller.report_progress({**params, "progress": progress, "total": self._calls})
+        # An update that does not rise is nudged rather than dropped, since its message may be news.
+        self._last = max(progress, math.nextafter(self._last, math.inf))
+        self._caller.report_progress({**params, "progress": self._last, "total": self._calls})

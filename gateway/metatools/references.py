@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gateway.metatools.results import Result
-from gateway.metatools.select import SelectError, compile_select, select
-from gateway.protocol.codec import Json, encode
+from gateway.metatools.select import SelectError, Selector
+from gateway.protocol.codec import Json, MalformedJson, deeper_than, encode
+from gateway.protocol.messages import MAX_DEPTH
 
 KEY = "$result"
 MAX_REFERENCES = 1000
@@ -22,7 +23,7 @@ def references_in(value: Any) -> Iterator[Json]:
 
 
 def check_references(references: list[Json], earlier_calls: int) -> None:
-    """Raises ``ValueError`` or ``SelectError``."""
+    """Raises ``ValueError``."""
     if len(references) > MAX_REFERENCES:
         raise ValueError(f"more than {MAX_REFERENCES} references")
     for reference in references:
@@ -31,8 +32,6 @@ def check_references(references: list[Json], earlier_calls: int) -> None:
             raise ValueError(f'a reference is {{"{KEY}":INDEX,"select"?:"JMESPATH"}}')
         if type(index) is not int or not 0 <= index < earlier_calls:
             raise ValueError(f"{KEY} must be the index of an earlier call, counting from 0")
-        if expression:
-            compile_select(expression)
 
 
 class BadReference(Exception):
@@ -41,18 +40,27 @@ class BadReference(Exception):
         self.index = index
 
 
-async def resolve(arguments: Json, references: list[Json], results: Sequence[Result]) -> Any:
+def resolve(arguments: Json, references: list[Json], results: Sequence[Result]) -> Any:
     """A copy of ``arguments`` with each of its references replaced."""
-    data = {index: results[index].data() for index in {reference[KEY] for reference in references}}
+    data = {}
+    for index in {reference[KEY] for reference in references}:
+        try:
+            data[index] = results[index].data()
+        except MalformedJson as error:
+            raise BadReference(index, f"cannot be read: {error}") from None
+    selected = {reference[KEY] for reference in references if reference.get("select")}
+    selector = Selector([data[index] for index in selected])
     values, size = {}, 0
     for reference in references:
         index, expression = reference[KEY], reference.get("select")
         try:
-            value = await select(expression, data[index]) if expression else data[index]
+            value = selector.select(expression, data[index]) if expression else data[index]
         except SelectError as error:
             raise BadReference(index, f"has a select that {error}") from None
-        if (size := size + len(value if type(value) is str else encode(value))) > MAX_REFERENCED_BYTES:
+        if (size := size + len(text := encode(value))) > MAX_REFERENCED_BYTES:
             raise BadReference(index, f"takes the arguments past {MAX_REFERENCED_BYTES} bytes")
+        if type(value) is not str and deeper_than(MAX_DEPTH, text):
+            raise BadReference(index, f"is nested more than {MAX_DEPTH} deep")
         values[id(reference)] = value
     return _replaced(arguments, values)
 

@@ -7,8 +7,8 @@ from msgspec import Raw
 
 from gateway.catalog.tools import FIELDS
 from gateway.metatools.mirror import without_mirror
-from gateway.protocol.codec import Json, compact, decode, parse
-from gateway.protocol.messages import NOTICE_KEY, RESERVED, is_error, list_in, object_in, text_block
+from gateway.protocol.codec import Json, MalformedJson, compact, decode, parse, value_of
+from gateway.protocol.messages import NOTICE_KEY, RESERVED, is_error, object_in
 
 
 @dataclass(slots=True)
@@ -22,7 +22,10 @@ class Result:
 
     @staticmethod
     def of(name: str, result: Json) -> "Result":
-        made = Result(name, list_in(result, "content"), is_error=is_error(result))
+        """Raises ``MalformedJson``."""
+        if type(content := value_of(result.get("content")) or []) is not list:
+            raise MalformedJson("its content is not a list")
+        made = Result(name, content, is_error=is_error(result))
         if "structuredContent" in result and (structured := compact(result["structuredContent"])) != b"null":
             made.structured = structured
             if made.blocks and not made.is_error:
@@ -32,10 +35,6 @@ class Result:
             meta = object_in(result, "_meta")
             made.meta = {key: value for key, value in meta.items() if not key.startswith(RESERVED)}
         return made
-
-    @staticmethod
-    def error(name: str, message: str) -> "Result":
-        return Result(name, [text_block(message)], is_error=True)
 
     def text(self) -> str | None:
         """The data, if it is a string; otherwise the data is ``structured``."""

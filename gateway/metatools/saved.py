@@ -17,11 +17,13 @@ from gateway.metatools.results import Result
 from gateway.protocol.caller import Scope
 from gateway.protocol.codec import Json, clip, decode, decoder, deeper_than, encode
 from gateway.protocol.errors import Refused
+from gateway.protocol.messages import text_block
 from gateway.store import Quota, Store
 
 _DIGITS = 8
 _MAX_INDENTED_DEPTH = 32  # Beyond this, the indentation would outgrow the data many times.
 _BEFORE_MATCH, _AFTER_MATCH = 120, 200
+_FIRST_SEARCHED_BYTES = 2**18
 _LONGEST_CHARACTER = 6  # As JSON: \u001f.
 
 
@@ -80,29 +82,45 @@ class SavedResults:
             )
         return data
 
-    async def read(self, scope: Scope, reading: Reading, room: int, whole: bool) -> Result:
-        """A page or the matches, as an entry of at most ``room`` bytes; or the ``whole`` data."""
+    async def _locate(self, scope: Scope, reading: Reading) -> tuple[str, _Part]:
         key = self._key(scope, reading.id)
         base = _DIGITS + int(await self._slice(key, 0, _DIGITS))
         parts = decode(await self._slice(key, _DIGITS, base), _INDEX)
         if (reading.call or 0) >= len(parts):
             raise Refused(f"This saved batch has calls 0 to {len(parts) - 1}.")
         part = parts[-1 if reading.call is None else reading.call]
-        if whole:
-            data = await self._slice(key, base + part.start, base + part.data_end)
-            return Result(READ_RESULT, [], encode(data.decode()) if part.is_text else data)
+        return key, _Part(base + part.start, base + part.data_end, base + part.end, part.is_text)
+
+    async def data(self, scope: Scope, reading: Reading) -> Result:
+        """All of a saved call's data, to select from."""
+        key, part = await self._locate(scope, reading)
+        data = await self._slice(key, part.start, part.data_end)
+        return (
+            Result(READ_RESULT, [text_block(data.decode())])
+            if part.is_text
+            else Result(READ_RESULT, [], data)
+        )
+
+    async def page(self, scope: Scope, reading: Reading, room: int) -> Result:
+        """A page of the text or of the matches, as an entry of at most ``room`` bytes."""
+        key, part = await self._locate(scope, reading)
         size, offset = part.end - part.start, reading.offset
         if offset > size:
             raise Refused(f"The offset is past the end, which is at {size}.")
         longest = {"matches" if reading.find else "text": "", "nextOffset": max(size, 1000)}
         room -= len(encode(Result(READ_RESULT, [], encode(longest)).entry()))
         room = max(room, _LONGEST_CHARACTER)
-        start, end = base + part.start + offset, base + part.end
-        if reading.find:
-            found = _matches(await self._slice(key, start, end), reading.find.encode(), offset, room)
-        else:
-            found = _page(await self._slice(key, start, min(start + room + 3, end)), offset, size, room)
-        return Result(READ_RESULT, [], encode(found))
+        start = part.start + offset
+        if not reading.find:
+            found = _page(await self._slice(key, start, min(start + room + 3, part.end)), offset, size, room)
+            return Result(READ_RESULT, [], encode(found))
+        length = _FIRST_SEARCHED_BYTES
+        while True:  # Ever more is read, so that a page of matches costs what it had to pass over.
+            data = await self._slice(key, start, end := min(start + length, part.end))
+            found = _matches(data, reading.find.encode(), offset, room)
+            if found["nextOffset"] is not None or end == part.end:
+                return Result(READ_RESULT, [], encode(found))
+            length *= 4
 
 
 def _boundary(data: bytes, at: int) -> int:

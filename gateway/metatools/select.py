@@ -1,8 +1,9 @@
-"""``select``: JMESPath on a result's data, within a budget of time and size."""
+"""``select``: JMESPath on a result's data, within a budget of time and memory."""
 
-import asyncio
 import time
+from collections.abc import Collection
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -13,13 +14,11 @@ from jmespath.exceptions import JMESPathError, JMESPathTypeError
 from gateway.protocol.codec import MalformedJson, encode, parse
 
 MAX_LENGTH = 2048
-# An expression may use this much, plus a share in proportion to its data.
-BASE_SECONDS, BYTES_A_SECOND = 0.5, 2 * 2**20
-BASE_SIZE, GROWTH = 2**20, 8
 
-_BUILDERS = {"multi_select_list", "multi_select_dict", "function_expression", "literal"}
+_BUILDERS = {"multi_select_list", "multi_select_dict", "function_expression"}
 _GATHERERS = {"projection", "value_projection", "filter_projection"}
 _COSTLY = {"function_expression", "comparator", "flatten"}
+_NUMERIC = {"abs", "avg", "ceil", "floor", "max", "min", "sort", "sum", "type"}
 _TOO_LARGE = "builds a value far larger than its data"
 
 
@@ -28,8 +27,21 @@ class SelectError(Exception):
 
 
 class _Functions(functions.Functions):
+    """Adds ``split``, and the numbers that are kept as ``Decimal`` because a float would round them."""
+
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
+
+    def call_function(self, function_name: str, resolved_args: Any) -> Any:
+        if function_name in _NUMERIC:
+            resolved_args = [
+                [_rounded(item) for item in each] if type(each) is list else _rounded(each)
+                for each in resolved_args
+            ]
+        return super().call_function(function_name, resolved_args)
+
+    def _convert_to_jmespath_type(self, pyobject: str) -> str:
+        return "number" if pyobject == "Decimal" else functions.TYPES_MAP.get(pyobject, "unknown")
 
     @functions.signature({"types": ["string"]}, {"types": ["string"]})
     def _func_split(self, text: str, separator: str) -> list[str]:
@@ -46,15 +58,19 @@ class _Functions(functions.Functions):
         return value if isinstance(value, str) else encode(value).decode()
 
 
+def _rounded(value: Any) -> Any:
+    return float(value) if type(value) is Decimal else value
+
+
 class _Interpreter(visitor.TreeInterpreter):
     """``[@,@]`` doubles a value at no cost, so what a step builds is measured as it would be written."""
 
     def __init__(self, data_size: int) -> None:
-        self._max_size = BASE_SIZE + GROWTH * data_size
-        self._deadline = time.thread_time() + BASE_SECONDS + data_size / BYTES_A_SECOND
-        self._sizes: dict[int, tuple[int, Any]] = {}
-        self._steps = self._allocated = 0
-        self._has_built = False
+        self._deadline = time.thread_time() + min(0.5 + 3 * data_size / 2**20, 30)
+        self._max_size = 2**20 + 8 * data_size  # Of one value.
+        self._items_left = 2**18 + 2 * data_size  # In all values together, which is what takes memory.
+        self._sizes: dict[int, tuple[int, Any]] = {}  # With the value, so that its id is not reused.
+        self._steps = 0
         super().__init__(jmespath.Options(custom_functions=_Functions(self._max_size)))
 
     def visit(self, node: Any, value: Any) -> Any:
@@ -63,11 +79,10 @@ class _Interpreter(visitor.TreeInterpreter):
         if (kind in _COSTLY or not self._steps % 64) and time.thread_time() > self._deadline:
             raise SelectError("takes too long")
         result = super().visit(node, value)
-        if kind in _BUILDERS or (self._has_built and kind in _GATHERERS):
-            self._has_built = True
-            if kind == "function_expression" and type(result) in (str, list):
-                self._allocated += len(result)
-            if max(self._size(result), self._allocated // GROWTH) > self._max_size:
+        if kind in _BUILDERS or kind in _GATHERERS:
+            if type(result) is str:
+                self._items_left -= len(result) // 8
+            if self._size(result) > self._max_size or self._items_left < 0:
                 raise SelectError(_TOO_LARGE)
         return result
 
@@ -77,12 +92,35 @@ class _Interpreter(visitor.TreeInterpreter):
         if type(value) is not list and type(value) is not dict:
             return 1
         if id(value) not in self._sizes:
+            self._items_left -= len(value)
             parts = [*value, *value.values()] if isinstance(value, dict) else value
-            self._sizes[id(value)] = (
-                1 + sum(map(self._size, parts)),
-                value,
-            )  # Kept, so its id is not reused.
+            self._sizes[id(value)] = (1 + sum(map(self._size, parts)), value)
         return self._sizes[id(value)][0]
+
+
+class Selector:
+    """Selections from some data, which is parsed once, under one budget. All of it belongs in one thread."""
+
+    def __init__(self, sources: Collection[Any]) -> None:
+        size = sum(len(data if type(data) is str else encode(data)) for data in sources)
+        self._parsed = {id(data): parsed(data) for data in sources}
+        self._interpreter = _Interpreter(size)
+
+    def select(self, expression: str, data: Any) -> Any:
+        """``data`` is one of the sources."""
+        try:
+            selection = self._interpreter.visit(compile_select(expression), self._parsed[id(data)])
+            text = encode(selection)  # An expression reference, such as `&name`, is no value.
+        except JMESPathTypeError as error:  # Its own message quotes the whole value.
+            wanted = " or ".join(error.expected_types)
+            raise SelectError(
+                f"failed: {error.function_name}() needs {wanted}, and got {error.actual_type}"
+            ) from None
+        except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+            raise SelectError(f"failed: {str(error)[:200]}") from None
+        if text == b"null":
+            raise SelectError("matched nothing")
+        return selection
 
 
 @lru_cache(maxsize=256)
@@ -101,24 +139,3 @@ def parsed(data: Any) -> Any:
         with suppress(MalformedJson):
             return parse(text)
     return data
-
-
-async def select(expression: str, data: Any) -> Any:
-    return await asyncio.to_thread(_select, expression, data)
-
-
-def _select(expression: str, data: Any) -> Any:
-    try:
-        interpreter = _Interpreter(len(data if type(data) is str else encode(data)))
-        selection = interpreter.visit(compile_select(expression), parsed(data))
-        encode(selection)  # An expression reference, such as `&name`, is no value.
-    except JMESPathTypeError as error:  # Its own message quotes the whole value.
-        wanted = " or ".join(error.expected_types)
-        raise SelectError(
-            f"failed: {error.function_name}() needs {wanted}, and got {error.actual_type}"
-        ) from None
-    except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
-        raise SelectError(f"failed: {str(error)[:200]}") from None
-    if selection is None:
-        raise SelectError("matched nothing")
-    return selection
