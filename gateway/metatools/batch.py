@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from gateway.catalog.names import READ_RESULT
 from gateway.catalog.tools import Tool
 from gateway.config.endpoint import ToolSearchSettings
-from gateway.metatools.arguments import checked
 from gateway.metatools.attachments import Attachments
 from gateway.metatools.envelope import Envelope, answer, invalid
 from gateway.metatools.inputs import InvalidInput, Reading
@@ -108,7 +107,7 @@ class BatchRun:
             raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
         if tool is None:
             return await self._read_saved(Reading.read(arguments), step)
-        answered = await self._toolbox.call(tool, checked(tool, arguments), self._progress.update)
+        answered = await self._toolbox.call(tool, arguments, self._progress.update)
         result = Result.of(step.name, answered)
         if result.mirror_size:
             self._activity.mirror_bytes.inc(result.mirror_size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
 from gateway.catalog.tools import Tool
+from gateway.metatools.arguments import checked
 from gateway.metatools.definitions import meta_tools
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
@@ -116,8 +117,13 @@ class BatchTools:
 
     async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json:
         view = self.views.of(self.caller.scope)
-        if tool.upstream not in view.sources:
-            raise Refused(f"Tool [{tool.name}] was not found in the catalog.")
+        try:
+            if tool.upstream not in view.sources:
+                raise Refused(f"Tool [{tool.name}] was not found in the catalog.")
+            arguments = checked(tool, arguments)
+        except Refused:
+            self.path.record(self.caller, tool.upstream, "tools/call", tool.name, "refused")
+            raise
         params = {"name": tool.original, "arguments": arguments, "_meta": self.meta}
         request = Request("tools/call", params, self.caller, on_progress, tool.marks, direct=False)
         return await self.path.call_tool(view, tool, request)
