@@ -55,7 +55,7 @@ class HttpClient:
         self._read_ca_file()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
-            headers={"User-Agent": f"toolway/{__version__}", **self._settings.headers},
+            headers={"User-Agent": f"toolway/{__version__}"},
             proxy=proxy_for(self._settings, self.url),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
@@ -82,6 +82,8 @@ class HttpClient:
     ) -> aiohttp.ClientResponse:
         """The response, which the caller releases."""
         session, target = self._session or self._open(), url or self.url
+        if self._settings.headers:  # Not as the session's own: aiohttp shows those to a proxy, in the clear.
+            headers = {**self._settings.headers, **headers}
         if self._settings.oauth is None:
             response = await self._send(session, method, headers, body, target)
             if response.status == 401 and _offers_sign_in(response):

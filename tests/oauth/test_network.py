@@ -11,6 +11,7 @@ import trustme
 from yarl import URL
 
 from tests.oauth.authority import CLIENT
+from tests.support.client import MODERN
 from tests.support.login import browse
 from tests.support.running import eventually
 
@@ -38,10 +39,12 @@ class Proxy:
 
     def __init__(self):
         self.targets, self.password, self.tasks = set(), None, set()
+        self.heard = ""
 
     async def handle(self, reader, writer):
         self.tasks.add(asyncio.current_task())
         head = (await reader.readuntil(b"\r\n\r\n")).decode()
+        self.heard += head
         if self.password and base64.b64encode(f"me:{self.password}".encode()).decode() not in head:
             writer.write(b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n")
             writer.close()
@@ -112,6 +115,16 @@ async def test_a_proxy_with_a_password_carries_the_upstreams_traffic(proxy, priv
     assert await (await private.client()).run("up__echo", HI) == "hi"
     assert proxy.targets == {f"{INTERNAL}:{private.mock.port}"}
     assert not any("Proxy-Authorization" in request.headers for request in private.mock.requests)
+
+
+async def test_a_proxy_never_sees_the_headers_of_an_https_upstream(proxy, private, ca_file):
+    headers = {"X-Door": "the-door-key", "mcp-protocol-version": "not-the-configs-to-set"}
+    private.up.update(ca_file=ca_file, proxy=f"http://{proxy.address}", headers=headers)
+    assert await private.failure() is None
+    assert {request.headers["X-Door"] for request in private.mock.requests} == {"the-door-key"}
+    assert private.mock.requests[0].headers.getall("MCP-Protocol-Version") == [MODERN]
+    assert proxy.heard.startswith("CONNECT")
+    assert "the-door-key" not in proxy.heard
 
 
 async def test_the_environments_proxy_is_used_except_for_loopback(proxy, private, ca_file, monkeypatch):
