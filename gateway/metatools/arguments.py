@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jsonschema_rs
-from jsonschema_rs import ValidationError
+from jsonschema_rs import ValidationError, ValidationErrorKind
 
 from gateway.catalog.tools import Tool
 from gateway.metatools.schema_cost import MAX_DEPTH, SchemaCost, at
@@ -53,8 +53,7 @@ class _Checker:
             return None
         if steps <= _MAX_STEPS_WITH_ERRORS:
             errors = islice(self._validator.iter_errors(arguments), _MAX_ERRORS)
-            undecided = jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded
-            return [error for error in errors if not isinstance(error.kind, undecided)] or None
+            return [cause for error in errors if not _undecided(error) for cause in _causes(error)] or None
         try:
             if not self._has_choices:  # The error of a choice holds every error of every branch.
                 self._validator.validate(arguments)
@@ -89,6 +88,35 @@ def _compile(tool: Tool) -> _Checker | None:
         return _Checker(bytes(tool.definition["inputSchema"]))
     except (ValueError, jsonschema_rs.ReferencingError):
         return None
+
+
+def _branches(error: ValidationError) -> list[list[ValidationError]]:
+    """Why each branch of a choice failed."""
+    kind = error.kind
+    return (
+        kind.context
+        if isinstance(kind, ValidationErrorKind.AnyOf | ValidationErrorKind.OneOfNotValid)
+        else []
+    )
+
+
+def _undecided(error: ValidationError) -> bool:
+    """A pattern gave up, so the value may be right after all."""
+    gave_up = isinstance(error.kind, ValidationErrorKind.BacktrackLimitExceeded)
+    return gave_up or any(_undecided(each) for branch in _branches(error) for each in branch)
+
+
+def _causes(error: ValidationError) -> list[ValidationError]:
+    """For an optional object or array, what is wrong inside it says more than "no branch fits"."""
+    path = error.instance_path
+    meant = [
+        branch
+        for branch in _branches(error)
+        if all(each.instance_path != path or each.schema_path[-1:] != ["type"] for each in branch)
+    ]
+    if len(meant) != 1 or type(error.instance) is str:
+        return [error]
+    return [cause for each in meant[0] for cause in _causes(each)]
 
 
 def _with_json_text_decoded(arguments: Json, errors: list[ValidationError]) -> Json:

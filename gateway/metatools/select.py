@@ -18,7 +18,7 @@ MAX_LENGTH = 2048
 _BUILDERS = {"multi_select_list", "multi_select_dict", "function_expression"}
 _GATHERERS = {"projection", "value_projection", "filter_projection"}
 _COSTLY = {"function_expression", "comparator", "flatten"}
-_NUMERIC = {"abs", "avg", "ceil", "floor", "max", "min", "sort", "sum", "type"}
+_NUMERIC = {"abs", "avg", "ceil", "floor", "max", "min", "sort", "sum", "to_number", "type"}
 _TOO_LARGE = "builds a value far larger than its data"
 
 

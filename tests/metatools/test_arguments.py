@@ -29,6 +29,7 @@ SCHEMAS = {
             "at": {"$ref": "#/$defs/point"},
             "points": {"type": "array", "items": POINT},
             "style": {"anyOf": [{"type": "object"}, {"type": "null"}]},
+            "legend": {"anyOf": [{"type": "array", "items": POINT}, {"type": "null"}]},
             "either": {"type": ["string", "object"]},
             "unit": {"enum": ["cm", "in"]},
             "email": {"type": "string", "format": "email"},
@@ -49,7 +50,7 @@ SCHEMAS = {
     },
     "greedy": {"properties": {"a": {"pattern": "^(a+)+$"}}},
     "look_ahead": {"properties": {"a": {"pattern": "(?=.*x)y"}}},
-    "backtracking": {"properties": {"a": {"pattern": r"^(?=a)(a|aa)+\1$"}}},
+    "backtracking": {"properties": {"a": {"anyOf": [{"pattern": r"^(?=a)(a|aa)+\1$"}, NUMBER]}}},
     "unique": {"properties": {"a": {"uniqueItems": True}}},
     "any_of": doubling(60, "anyOf"),
     "all_of": doubling(60, "allOf"),
@@ -81,6 +82,8 @@ def rig(tmp_path_factory):
             {"title": "", "at": "{x: 1}"},
             'at: the value is not of type "object". Expected {"type":"object","pr',
         ),
+        ({"title": "", "legend": [{"x": "1"}]}, 'legend[0].x: the value is not of type "integer"'),
+        ({"title": "", "legend": 1}, "legend: the value is not valid under any of the schemas"),
         ({"title": "", "at": '{"y": 1}'}, 'at: "x" is a required property'),
         ({"title": "", "at": "[" * 300 + "]" * 300}, 'at: the value is not of type "object"'),
     ],
@@ -100,6 +103,11 @@ def test_json_text_is_decoded_only_where_the_schema_leaves_no_doubt(rig):
     kept = {"title": '{"x": 1}', "either": '{"x": 1}', "email": "no address"}
     assert rig.execute(("up__plot", {**kept, "at": '{"x": 1}', "points": ['{"x": 2}'], "style": "{}"}))["ok"]
     assert rig.calls[0]["arguments"] == {**kept, "at": {"x": 1}, "points": [{"x": 2}], "style": {}}
+
+
+def test_json_text_is_decoded_inside_an_optional_field(rig):
+    assert rig.execute(("up__plot", {"title": "", "legend": ['{"x": 1}']}))["ok"]
+    assert rig.calls[0]["arguments"] == {"title": "", "legend": [{"x": 1}]}
 
 
 def test_referenced_values_are_checked_and_decoded_too(rig):

@@ -44,6 +44,7 @@ def test_the_entry_carries_only_the_selection(rig, call, selection):
         ("max_by(@, &n).n", "2.50000000000000000001"),
         ("[?n > `2`].n", "[2.50000000000000000001]"),
         ("sum([].n)", "4.0"),
+        ("to_number([0].n)", "2.5"),
         ("type([0].n)", '"number"'),
     ],
 )
