@@ -1,8 +1,11 @@
 """Several URLs on one gateway, each with its own upstreams, filters and limits."""
 
+import asyncio
+
 import pytest
 
 from tests.support.client import text_of
+from tests.support.running import eventually
 from tests.support.teams import KEYWORD, keys, knock, refusal, whoami
 
 
@@ -77,3 +80,17 @@ async def test_a_literal_segment_wins_over_a_pattern_and_a_pattern_over_any_valu
         assert (await whoami(await gateway.client(path=path)))["headers"]["path"] == f"/mcp/{name}"
     for path in ("/mcp", "/mcp/", "/mcp/a/b", "/p/a1/mcp", "/q/a/mcp"):
         assert (await knock(gateway, path))[0] == 404
+
+
+@pytest.mark.parametrize(
+    "endpoints", [{"other": {"path": "/mcp"}}, {"main": {"path": "/mcp/{org}"}}], ids=str
+)
+async def test_a_batch_stops_when_its_endpoint_goes_or_gains_a_parameter(serve, upstream, endpoints):
+    up = await upstream()
+    gateway = await serve(config := {"upstreams": {"up": {"url": up.url}}})
+    batch = asyncio.create_task((await gateway.client()).execute(("up__hold",), ("up__echo",)))
+    await eventually(lambda: up.gates)
+    await gateway.reload({**config, "endpoints": endpoints})
+    up.gates[None].set()
+    answer = await batch
+    assert (answer["ok"], text_of(answer["results"][0]), up.ran) == (False, "hold ok", ["hold"])
