@@ -1,5 +1,6 @@
 """A plain MCP client for either era, which hides nothing of the wire."""
 
+import asyncio
 import itertools
 import json
 from contextlib import asynccontextmanager
@@ -163,7 +164,7 @@ async def listening(client, *uris):
         messages = messages_in(response)
 
         async def heard():
-            message = await anext(messages)
+            message = await asyncio.wait_for(anext(messages), 15)
             params = message.get("params", {})
             if client.version == MODERN:
                 assert params.pop("_meta") == {META + "subscriptionId": "L"}
