@@ -126,7 +126,7 @@ async def test_the_command_follows_its_file_and_drains_on_sigterm(tmp_path, upst
 
 
 async def test_a_drain_has_a_limit(tmp_path, upstream, http):
-    up = await upstream()
+    up = await upstream("modern")
     with as_process(
         tmp_path,
         {"upstreams": {"up": {"url": up.url, "expose": "*"}}, "server": {"drain_timeout": 0.2}},
@@ -138,4 +138,4 @@ async def test_a_drain_has_a_limit(tmp_path, upstream, http):
         with pytest.raises(RpcFailure, match="outcome is unknown"):
             await running
         assert await asyncio.to_thread(gateway.process.wait) == 0
-    assert up.cancelled == ["hold"]
+    assert await eventually(lambda: up.cancelled) == ["hold"]

@@ -99,6 +99,7 @@ class Listener:
     async def _hold(self, uri: str) -> asyncio.Event:
         scope = self._caller.scope
         source, original = await subscribable(self._views.of(scope), self._links, scope, uri)
+        slot = await source.slot_to_watch(self._caller)
         if self._closed:
             raise RpcError(METHOD_NOT_FOUND, "The stream has ended.")
 
@@ -107,7 +108,6 @@ class Listener:
             if self._views.of(scope).catalog.resources.permitted(source.name, updated):
                 self._notify(RESOURCE_UPDATED, {"uri": uri + updated.removeprefix(original)})
 
-        slot = source.slot_for(self._caller)
         self._held[uri] = (slot, original, on_update)
         return slot.subscribe(original, on_update)
 

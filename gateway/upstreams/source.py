@@ -136,6 +136,15 @@ class Source:
             slot = self._slots[owner, legacy] = self._new_slot(owner or self._main.owner, legacy)
         return slot
 
+    async def slot_to_watch(self, caller: Caller) -> Slot:
+        """A subscription keeps its slot, so it first learns whether the server speaks the caller's era."""
+        if (slot := self.slot_for(caller)).link is None and self._modern_http and not self.failure:
+            try:
+                await slot.connect()
+            except RpcError as error:
+                self._recover(error, slot, None)
+        return self.slot_for(caller)
+
     async def request(self, request: Request, *, retried: bool = False) -> Json:
         slot, link = self.slot_for(request.caller), None
         slot.calls += 1

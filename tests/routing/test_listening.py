@@ -1,6 +1,5 @@
 """Change notifications, subscriptions and logs, for clients of both eras."""
 
-
 import pytest
 
 from tests.support import mock
@@ -30,6 +29,7 @@ async def test_a_subscription_hears_its_resource_under_its_published_uri(
     settings = mock.stdio(era) if transport == "stdio" else {"url": (await upstream(era)).url}
     gateway = await serve(upstreams={"up": settings, "other": {"url": (await upstream()).url}})
     client = await gateway.client(version)
+    await client.request("resources/list")  # Both have started.
     async with listening(client, "toolway://up/mock://note") as heard:
         await client.execute(
             ("other__touch", {"uri": "mock://note"}),

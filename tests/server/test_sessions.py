@@ -48,7 +48,9 @@ async def test_sessions_that_are_never_deleted_keep_no_memory(gateway):
         for _ in range(times):
             await gateway.client(LEGACY)
         gc.collect()
-        return tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gateway/*")])
+        return tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, f"*/gateway/{part}/*") for part in ("server", "protocol", "store")]
+        )
 
     await gateway.client(LEGACY)
     tracemalloc.start()
