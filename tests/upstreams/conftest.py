@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from gateway.upstreams import stdio
 from tests.support import unruly
 from tests.support.client import MODERN, text_of
 from tests.support.running import eventually
@@ -13,6 +14,12 @@ from tests.support.running import eventually
 def kind(request):
     """An upstream's transport and era."""
     return request.param
+
+
+@pytest.fixture
+def short_grace(monkeypatch):
+    """Children that ignore the end of their input are killed sooner. Name it before `front`."""
+    monkeypatch.setattr(stdio, "GRACE", 0.1)
 
 
 @dataclass

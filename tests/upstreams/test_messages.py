@@ -14,6 +14,8 @@ RESULT = '{"jsonrpc":"2.0","id":$ID,"result":'
 TEXT = RESULT + '{"content":[{"type":"text","text":"'
 NOTE = '{"jsonrpc":"2.0","method":"custom/note","params":{"value":'
 
+each_transport = pytest.mark.parametrize("kind", ["stdio-legacy", "http-modern", "sse-legacy"])
+
 
 def nested(depth):
     return [["[", depth], ["]", depth]]
@@ -33,6 +35,7 @@ async def test_unknown_fields_and_meta_pass_both_ways(front, kind):
     assert result == {**sent, "resultType": "complete"}
 
 
+@each_transport
 async def test_values_that_json_parsers_mangle_arrive_exact_or_mended(front, kind):
     up = await front(kind)
     numbers = "9007199254740993,18446744073709551617,0.1234567890123456789012"
@@ -45,6 +48,7 @@ async def test_values_that_json_parsers_mangle_arrive_exact_or_mended(front, kin
     assert (await up.json("whoami", n=2**64 + 1))["params"]["arguments"] == {"n": 2**64 + 1}
 
 
+@each_transport
 async def test_lines_that_are_not_json_rpc_are_skipped(front, kind):
     noise = [
         "Server v1 starting \xff",
@@ -75,7 +79,7 @@ async def test_an_array_of_messages_is_read(front):
     assert [each["params"] for each in up.client.notifications] == [{"value": 1}]
 
 
-@pytest.mark.parametrize("kind", ["stdio-legacy", "http-modern", "sse-legacy"])
+@each_transport
 async def test_five_megabytes_fit_on_one_line(front, kind):
     up = await front(kind)
     assert await up.text("say", lines=[[TEXT, ["x", 5_000_000], '"}]}}']]) == "x" * 5_000_000
@@ -159,6 +163,7 @@ async def test_a_result_type_counts_only_in_the_modern_era(front):
     assert "not agreed, task" in await modern.text("reply", result=result)
 
 
+@each_transport
 async def test_an_upstreams_error_reaches_the_client_whole(front, kind):
     up = await front(kind, LEGACY)
     with pytest.raises(RpcFailure) as failure:

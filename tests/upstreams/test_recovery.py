@@ -133,7 +133,7 @@ async def test_dead_and_silent_upstreams_cost_only_their_own_tools(serve, upstre
     assert found["unavailable"] == ["silent", "refusing"]
 
 
-async def test_an_upstream_that_never_answers_is_reported(front):
+async def test_an_upstream_that_never_answers_is_reported(short_grace, front):
     up = await front(command="sleep", args=[60], connect_timeout=0.1)
     assert await up.failure() == "it did not answer within 0.1 s"
 
@@ -193,7 +193,7 @@ async def test_errors_from_a_live_upstream_do_not_mark_it_down(front):
 
 
 @pytest.mark.parametrize("keys", [None, {"alice": "alice-key"}], ids=["shared", "the caller's own"])
-async def test_a_frozen_process_is_replaced_even_while_calls_keep_coming(front, keys):
+async def test_a_frozen_process_is_replaced_even_while_calls_keep_coming(short_grace, front, keys):
     options = {"config": {"auth": {"keys": keys}}, "client": {"key": "alice-key"}} if keys else {}
     up = await front("stdio-legacy", **options)
     frozen = (await up.json("whoami"))["pid"]

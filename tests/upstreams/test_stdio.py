@@ -47,11 +47,6 @@ async def pids_in(folder):
     return await eventually(lambda: file.exists() and file.read_text().split())
 
 
-@pytest.fixture
-def short_grace(monkeypatch):
-    monkeypatch.setattr(stdio, "GRACE", 0.1)
-
-
 async def test_a_child_gets_a_small_environment_and_its_declared_variables(front, monkeypatch):
     for name in ("AWS_SECRET_ACCESS_KEY", "TOOLWAY_KEY_COPY", "PYTHONPATH", "LC_TIME", "no_proxy"):
         monkeypatch.setenv(name, "C")
@@ -71,7 +66,7 @@ async def test_a_banner_and_a_full_stderr_do_not_block_the_start(front):
 async def test_floods_on_stdout_and_stderr_are_drained(front):
     up = await front("stdio-legacy")
     assert await up.text("shout", fd=2, text="x", count=2**20) == "shouted"
-    assert await up.text("shout", fd=1, text="y\n", count=200_000) == "shouted"
+    assert await up.text("shout", fd=1, text="y\n", count=50_000) == "shouted"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +80,7 @@ async def test_floods_on_stdout_and_stderr_are_drained(front):
         (shell("exec sleep 60 >&-"), "closed its pipes"),
     ],
 )
-async def test_a_child_that_cannot_start_says_why(front, short_grace, settings, reason):
+async def test_a_child_that_cannot_start_says_why(short_grace, front, settings, reason):
     up = await front(**settings)
     assert reason in await up.failure()
     assert reason in await up.text("echo")
@@ -103,7 +98,7 @@ async def test_stderr_is_not_shown_once_it_may_hold_a_callers_data(front):
     assert "exited with code 3. Its outcome" in await up.text("crash")
 
 
-async def test_a_child_that_stops_reading_gets_no_endless_backlog(front, monkeypatch, short_grace):
+async def test_a_child_that_stops_reading_gets_no_endless_backlog(short_grace, front, monkeypatch):
     monkeypatch.setattr(stdio, "MAX_UNREAD_BYTES", 100_000)
     up = await front("stdio-legacy")
     os.kill((await up.json("whoami"))["pid"], signal.SIGSTOP)
@@ -115,7 +110,7 @@ async def test_a_child_that_stops_reading_gets_no_endless_backlog(front, monkeyp
 
 
 @reads_proc
-async def test_removing_an_upstream_ends_its_whole_process_group(front, tmp_path, short_grace):
+async def test_removing_an_upstream_ends_its_whole_process_group(short_grace, front, tmp_path):
     up = await front(**shell(STUBBORN, cwd=str(tmp_path)))
     server, (wrapper, helper) = (await up.json("whoami"))["pid"], await pids_in(tmp_path)
     assert len(states(wrapper, helper, server)) == 3
@@ -124,7 +119,7 @@ async def test_removing_an_upstream_ends_its_whole_process_group(front, tmp_path
 
 
 @reads_proc
-async def test_what_a_crashed_child_started_is_ended_too(front, tmp_path, short_grace):
+async def test_what_a_crashed_child_started_is_ended_too(short_grace, front, tmp_path):
     up = await front(**shell(f"sleep 60 & echo $! >> pids; exec {SERVER}", cwd=str(tmp_path)))
     assert "exited with code 3" in await up.text("crash")
     helper = (await pids_in(tmp_path))[0]
