@@ -118,16 +118,17 @@ class Lexicon:
 
     def likeness(self, tools: NDArray[np.intp], wanted: Floats) -> Likeness:
         """How like the wanted directions these tools' words are."""
-        places = self._tool_starts[tools, None] + np.arange(len(_PROMINENCE))
-        ends = self._tool_starts[tools + 1, None]
+        # A column for each tool, since numpy reduces fastest down the first axis.
+        places = self._tool_starts[tools] + np.arange(len(_PROMINENCE))[:, None]
+        ends = self._tool_starts[tools + 1]
         filled, places = places < ends, np.minimum(places, ends - 1)
-        prominence, in_name = _PROMINENCE * filled, self._in_name[places] & filled
+        prominence, in_name = _PROMINENCE[:, None] * filled, self._in_name[places] & filled
         distinct, inverse = np.unique(self._word_ids[places], return_inverse=True)
         related = relatedness(wanted @ self._directions[distinct].astype(np.float32).T / WORD_LENGTH**2)
-        like = related.take(inverse, axis=1) * self._impacts[places]
-        matched = like.max(axis=0)
+        impacts = self._impacts[places]
+        matched = related.max(axis=0)[inverse] * impacts
         return Likeness(
-            nearest_word=like.max(axis=2),
-            coverage=(matched * prominence).sum(axis=1) / prominence.sum(axis=1),
-            name=(matched * in_name).sum(axis=1) / np.maximum(in_name.sum(axis=1), len(wanted)),
+            nearest_word=(related.T.take(inverse, axis=0) * impacts[..., None]).max(axis=0).T,
+            coverage=(matched * prominence).sum(axis=0) / prominence.sum(axis=0),
+            name=(matched * in_name).sum(axis=0) / np.maximum(in_name.sum(axis=0), len(wanted)),
         )
