@@ -169,6 +169,9 @@ async def test_it_serves_a_batch_over_npx_and_uvx_and_stops_cleanly(image, http)
         assert answer["ok"], answer
         assert "+09:00" in text_of(answer["results"][0]) + str(answer["results"][0].get("structuredContent"))
         assert "written in the container" in json.dumps(answer["results"][2])
+        assert (await client.found("what hour is it in Tokyo"))[0].startswith("time__")
+        async with http.get(f"http://127.0.0.1:{port}/console") as console:
+            assert (console.status, console.content_type) == (200, "text/html")
         with pytest.raises(RpcFailure, match="HTTP 401"):
             await Client(http, client.url).tools()
         output_of(*health_check)
@@ -192,3 +195,10 @@ def test_it_keeps_nothing_of_the_machine_that_built_it(image):
     assert not list((image.files / "var/lib/apt/lists").iterdir())
     assert not (image.files / "etc/pip.conf").exists()
     assert not (image.files / "src").exists()
+
+
+def test_it_stays_below_a_gigabyte(image):
+    """`pytest -m image -s` shows where the megabytes are."""
+    parts = [image.files / part for part in ("opt/toolway", "opt/node", "")]
+    print(sizes := output_of("du", "--summarize", "--total", "--apparent-size", "--block-size=MB", *parts))
+    assert int(re.search(r"(\d+)MB\ttotal", sizes)[1]) < 1000
