@@ -8,7 +8,8 @@ from gateway.cli import options
 def command(path: options.ConfigPath = options.DEFAULT_CONFIG) -> None:
     """Write a starter config. An existing file is never overwritten."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
         with path.open("xb") as file:
             file.write((files("gateway.cli") / "starter.yaml").read_bytes())
     except FileExistsError:

@@ -44,7 +44,10 @@ def command(
         if not values[param]:
             options.fail("Every route parameter needs a value to inspect this server")
     target = Target.of(config, name, key, values)
-    mode, extra = ("--web", []) if cli is None else ("--cli", shlex.split(cli))
+    try:
+        mode, extra = ("--web", []) if cli is None else ("--cli", shlex.split(cli))
+    except ValueError as error:
+        options.fail(f"The value of --cli cannot be read: {error}.")
     raise typer.Exit(run(_inspect(target, [*_inspector(), mode], extra)))
 
 

@@ -1,4 +1,4 @@
-"""Valkey and nginx, started on loopback for one test."""
+"""Other people's programs: the pinned Node ones, and Valkey and nginx, started on loopback for one test."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tests.support.running import free_port
 
+NODE_PROGRAMS = Path(__file__).parents[1] / "node" / "node_modules" / ".bin"
+INSPECTOR_SETTINGS = {"MCP_AUTO_OPEN_ENABLED": "false", "MCP_INSPECTOR_SECRET_STORE": "memory"}
 NGINX_CONF = Path(__file__).parents[2] / "deploy/replicas/nginx.conf"
 
 
