@@ -77,9 +77,13 @@ def _pieces(text: str) -> list[int]:
     """
     ids = _token_ids()
     pieces = [_WORD_START, *text]
-    while joins := [(ids[a + b], at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in ids]:
-        _, at = min(joins)
+    none = len(ids)
+    joins = [ids.get(a + b, none) for a, b in pairwise(pieces)]
+    while (earliest := min(joins, default=none)) != none:
+        at = joins.index(earliest)
         pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+        changed = slice(max(at - 1, 0), at + 2)
+        joins[changed] = [ids.get(a + b, none) for a, b in pairwise(pieces[changed])]
     return [ids[piece] for piece in pieces if piece in ids and piece != _WORD_START]
 
 

@@ -18,6 +18,7 @@ _MOST_WORDS = 256  # distinct ones, that are read
 _MOST_TERMS = 24
 _MOST_REPEATS = 3
 _MOST_GUESSES = 3
+_GUESSED_UP_TO = 12  # words; a longer query says enough without its typos, and is slow enough already
 _JOINED_WITHIN = 200  # characters
 _FADING = 0.05  # with each word: a request says what it wants first, and the particulars later
 _DOUBT = 0.1  # in a correction, for each other word: a long query is likelier to hold rare words
@@ -64,7 +65,7 @@ def terms(query: str, lexicon: Lexicon, visible: Visible) -> list[Term]:
 def _stresses(query: str, lexicon: Lexicon, visible: Visible) -> dict[str, float]:
     counts = Counter(words(query))
     unquoted = set(words(_VALUE.sub(" ", query))) or counts
-    guesses = _guesses(counts, lexicon, visible)
+    guesses = _guesses(counts, lexicon, visible) if len(counts) <= _GUESSED_UP_TO else {}
     stresses: dict[str, float] = defaultdict(float)
     for place, (text, times) in enumerate(islice(counts.items(), _MOST_WORDS)):
         stress = min(times, _MOST_REPEATS) / (1 + _FADING * place) * (1 if text in unquoted else _IN_A_VALUE)

@@ -171,3 +171,9 @@ def test_upstreams_without_tools_and_tools_without_words(ranking):
     index = chosen.combine([chosen.prepare(own) for own in ([], [tool("__")], [], TOOLS[:1])])
     assert index.rank("file", index.mask([True, True]), 5) == [1]
     assert index.rank("file", index.mask([False, False]), 5) == []
+
+
+def test_a_long_query_is_not_corrected(search):
+    numbers = [str(number) for number in range(9000, 9012)]
+    assert search(" ".join(["screnshot", *numbers[1:]]))[0] == "browser__take_screenshot"
+    assert search(" ".join(["screnshot", *numbers])) == []
