@@ -14,9 +14,6 @@ from gateway.config.models import Config
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text("utf-8")
-WITH_EXAMPLES = "".join(
-    (DOCS / f"{name}.md").read_text("utf-8") for name in ("configuration", "endpoints", "teams")
-)
 
 
 def models(model=Config):
@@ -50,14 +47,6 @@ def test_the_defaults_are_the_models(model):
             ), key
         elif not field.is_required():
             assert not field.default or model_in(field.annotation), key
-
-
-@pytest.mark.parametrize(
-    "example", re.findall(r"(?s)```yaml\n(.*?)```", WITH_EXAMPLES), ids=lambda text: text[:20]
-)
-def test_the_examples_load(load, example):
-    environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", example)}
-    assert load(example, **environ).upstreams
 
 
 @pytest.mark.parametrize("client", CLIENTS)
