@@ -263,7 +263,7 @@ class HttpMock(Mock):
             web.Server(self.handle, handler_cancellation=True), shutdown_timeout=0.01
         )
         await self.runner.setup()
-        await web.TCPSite(self.runner, "127.0.0.1", port, ssl_context=ssl).start()
+        await web.TCPSite(self.runner, "127.0.0.1", port, ssl_context=ssl, backlog=4096).start()
         self.port = self.runner.addresses[0][1]
         self.url = f"http{'s' * bool(ssl)}://127.0.0.1:{self.port}/mcp"
         return self
