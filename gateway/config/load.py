@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from gateway.config import rules
 from gateway.config.document import ConfigError, Document, Location
 from gateway.config.models import Config
-from gateway.config.secrets import secrets_of
+from gateway.config.secrets import ordinary_values_of, secrets_of
 
 ADMIN_KEY_NAME = "TOOLWAY_KEY"
 
@@ -57,6 +57,7 @@ def load_config(
         document.report(*problem)
     document.raise_problems()
     config._secrets = secrets_of(config, document.variables)
+    config._ordinary_values = ordinary_values_of(config, document.variables)
     config._path = path.absolute()
     return config
 

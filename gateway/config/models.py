@@ -89,6 +89,7 @@ class Config(Settings):
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
 
     _secrets: frozenset[str] = PrivateAttr(frozenset())
+    _ordinary_values: frozenset[str] = PrivateAttr(frozenset())
     _path: Path = PrivateAttr(Path())
 
     @field_validator("upstreams")
@@ -100,6 +101,11 @@ class Config(Settings):
     def secrets(self) -> frozenset[str]:
         """The values that no log, page or error may show."""
         return self._secrets
+
+    @property
+    def ordinary_values(self) -> frozenset[str]:
+        """Those of ``secrets`` that are hidden only as a precaution, and stay in a caller's errors."""
+        return self._ordinary_values
 
     @cached_property
     def access(self) -> AuthSettings | None:

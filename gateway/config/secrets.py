@@ -24,6 +24,8 @@ _PLACE_NAME = re.compile(
 _PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|.*-version|x-mcp-(toolsets|readonly)", re.I)
 _PLAIN_VALUE = re.compile(r"true|false|[~.]?/[\w./ -]+\.[a-z]{2,5}", re.I)
 _PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)[/\\]|/[a-zA-Z]{1,12}/")
+_PLAIN_WORD = r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15})*|[A-Z]{1,8})\d{0,2}|\d{1,5}"
+_PLAIN_WORDS = re.compile(rf"(?:(?>{_PLAIN_WORD})(?:[ ,./:=_@-]++|$))++")
 
 _PAIR_FLAGS = {"--header": ":", "-H": ":", "--env": "=", "-e": "="}
 _SCHEME = r"(?:(?:bearer|basic|token) +)?"
@@ -101,7 +103,7 @@ def flagged(args: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
     from_environment = [value for name, value in variables.items() if not _PLACE_NAME.search(name)]
-    found = [*from_environment, *_written_secrets(config)]
+    found = [*from_environment, *_written_secrets(config), *_sent_values(config)]
     values = {form.strip() for value in found for form in (value, unquote(value)) if not blanks(form)}
     # An OAuth client id is no secret, and a server's "sign in first" error has it in a link.
     env = (pair for upstream in config.upstreams.values() for pair in upstream.env.items())
@@ -110,22 +112,40 @@ def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
     return frozenset(value for value in values if len(value) >= _SHORTEST and value not in public)
 
 
+def ordinary_values_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
+    """The hidden values that read as a path or as plain words, and that nothing names as a secret."""
+    named = [part for name, text in variables.items() for part in _parts(text, in_value(name, text))]
+    certain = {form.strip() for each in (*named, *_written_secrets(config)) for form in (each, unquote(each))}
+    return frozenset(
+        each for each in config.secrets - certain if _PATH.match(each) or _PLAIN_WORDS.fullmatch(each)
+    )
+
+
 def _written_secrets(config: Config) -> Iterator[str]:
-    urls = [config.redis, config.telemetry.traces]
     if config.access:
         yield from (settings.key for settings in config.access.keys.values())
     for upstream in config.upstreams.values():
-        urls += [upstream.url, upstream.proxy]
-        for name, text in [*flagged(upstream.args), *upstream.env.items()]:
+        for name, text in [*flagged(upstream.args), *upstream.env.items(), *upstream.headers.items()]:
             yield from _parts(text, in_value(name, text))
-        for name, text in upstream.headers.items():
-            yield from _parts(text, in_header(name, text))
         if upstream.oauth and upstream.oauth.client_secret:
             yield upstream.oauth.client_secret
-    for url in filter(None, urls):
+    for url in _urls(config):
         yield from _parts(url, in_value("", url))
+
+
+def _sent_values(config: Config) -> Iterator[str]:
+    """Headers and queries often carry a secret under a name that does not say so."""
+    for upstream in config.upstreams.values():
+        for name, text in upstream.headers.items():
+            yield from _parts(text, in_header(name, text))
+    for url in _urls(config):
         query = url.partition("?")[2]
         yield from (query, *(pair.partition("=")[2] for pair in query.split("&")))
+
+
+def _urls(config: Config) -> Iterator[str]:
+    of_upstreams = (url for upstream in config.upstreams.values() for url in (upstream.url, upstream.proxy))
+    return filter(None, [config.redis, config.telemetry.traces, *of_upstreams])
 
 
 def _parts(text: str, found: Iterator[Found]) -> Iterator[str]:

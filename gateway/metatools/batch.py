@@ -1,6 +1,7 @@
 """``execute_tools``: calls in order, up to the first error or the first entry that does not fit."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -23,15 +24,20 @@ from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.messages import text_block
 from gateway.store import StoreError
-from gateway.telemetry.activity import Activity
+from gateway.telemetry.activity import Activity, Outcome
+
+_BUILT_IN = "gateway"  # The upstream that the audit log names for reading a saved result.
 
 
 class Toolbox(Protocol):
-    """The caller's tools. Both methods raise ``RpcError`` with a message for the model."""
+    """The caller's tools. Finding and calling raise ``RpcError`` with a message for the model."""
 
     async def resolve(self, name: str) -> Tool: ...
 
     async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json: ...
+
+    def record(self, upstream: str, name: str, outcome: Outcome, seconds: float = 0) -> None:
+        """The audit event of a call that never came to ``call``."""
 
 
 @dataclass(slots=True)
@@ -102,11 +108,16 @@ class BatchRun:
 
     async def _call(self, step: Step) -> Result:
         tool = None if step.name == READ_RESULT else await self._toolbox.resolve(step.name)
-        arguments = await self._resolved(step) if step.references else step.arguments
-        if self._caller.stopped:
-            raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
-        if tool is None:
-            return await self._read_saved(Reading.read(arguments), step)
+        try:
+            arguments = await self._resolved(step) if step.references else step.arguments
+            if tool is None:
+                started = time.perf_counter()
+                saved = await self._read_saved(Reading.read(arguments), step)
+                self._toolbox.record(_BUILT_IN, step.name, "ok", time.perf_counter() - started)
+                return saved
+        except (BadReference, RpcError, StoreError, InvalidInput):
+            self._toolbox.record(tool.upstream if tool else _BUILT_IN, step.name, "refused")
+            raise
         answered = await self._toolbox.call(tool, arguments, self._progress.update)
         result = Result.of(step.name, answered)
         if result.mirror_size:
@@ -123,6 +134,8 @@ class BatchRun:
         return arguments
 
     async def _read_saved(self, reading: Reading, step: Step) -> Result:
+        if self._caller.stopped:
+            raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
         if step.select:
             return await self._saved.data(self._caller.scope, reading)
         # A page that took all the room would make the next call overflow, so each call left has a share.

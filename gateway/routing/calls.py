@@ -10,10 +10,11 @@ from gateway.access.limits import Limiter
 from gateway.catalog.tools import Tool
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, clip, encode, parse
-from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, UpstreamError
+from gateway.protocol.codec import Json, encode, parse
+from gateway.protocol.errors import Refused, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
+from gateway.routing.confirmation import confirm
 from gateway.routing.links import ResourceLinks
 from gateway.routing.views import View, Views
 from gateway.store import Store
@@ -25,30 +26,29 @@ from gateway.upstreams.source import Source
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
-_SHOWN_ARGUMENT_BYTES = 4000
 _NOUNS = {"tools/call": "Tool", "prompts/get": "Prompt"}
 
 
 class CallPath:
     def __init__(self, views: Views, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
-        self.links, self._views = ResourceLinks(store), views
+        self.links, self.views = ResourceLinks(store), views
         self._limiter, self._activity, self._tracer = Limiter(store), activity, tracer
 
     async def call_tool(self, view: View, tool: Tool, request: Request) -> Json:
         if tool.confirm:
             request.direct = False  # A relayed question would end this request, and ask for a second yes.
             try:
-                await _confirm(request.caller, tool, request.params.get("arguments"))
+                await confirm(request.caller, tool.name, request.params.get("arguments"))
                 view = await self._still_offering(tool, request.caller)
-            except RpcError:
-                self.record(request.caller, tool.upstream, request.method, tool.name, "refused")
+            except (RpcError, asyncio.CancelledError) as error:
+                outcome: Outcome = "refused" if isinstance(error, RpcError) else "cancelled"
+                self.record(request.caller, tool.upstream, request.method, tool.name, outcome)
                 raise
         return await self.send(view, tool.upstream, tool.name, request)
 
     async def _still_offering(self, tool: Tool, caller: Caller) -> View:
         """The user may take minutes to answer, and policy, pins and sources can change meanwhile."""
-        view = self._views.of(caller.scope)
-        await view.settle([tool.upstream])
+        view = await self.views.settled(caller.scope, [tool.upstream])
         now = view.catalog.tools.get(tool.name)
         if now is None or (now.upstream, now.original) != (tool.upstream, tool.original):
             raise Refused(f"Tool [{tool.name}] was not run: it is no longer available.")
@@ -61,6 +61,8 @@ class CallPath:
         started, held, span = time.perf_counter(), None, None
         outcome: Outcome = "cancelled"
         try:
+            if caller.stopped:
+                raise _stopped(request, name)
             if (
                 identity.calls_per_minute
                 or identity.concurrent_calls
@@ -74,21 +76,21 @@ class CallPath:
             try:
                 result = await source.request(request)
             except RpcError as error:
-                result = await _after_visits(error, source, request)
+                result = await _after_visits(error, source, name, request)
             outcome = "tool_error" if is_error(result) else "ok"
             if source.listing and source.listing.supports("resources"):
                 await self.links.publish(view, caller.scope, upstream, request.method, result)
-            return (
-                result if outcome == "ok" else {key: _without_secrets(each) for key, each in result.items()}
-            )
+            if outcome == "ok":
+                return result
+            return {key: _without_secrets(each, view) for key, each in result.items()}
         except UpstreamError as error:
             outcome = "unavailable" if isinstance(error, Unavailable) else "unknown"
-            raise _explained(error, f"{_NOUNS.get(request.method, 'Resource')} [{name}]", upstream) from None
+            raise _explained(error, _subject(request, name), upstream, view) from None
         except RpcError as error:
             outcome = "refused" if isinstance(error, Refused) else "protocol_error"
-            error.message = redact(error.message)
+            error.message = redact(error.message, view.config.ordinary_values)
             if error.code != errors.URL_ELICITATION_REQUIRED:  # The user needs those links whole.
-                error.data = _without_secrets(error.data)
+                error.data = _without_secrets(error.data, view)
             raise
         finally:
             if held:
@@ -106,46 +108,32 @@ class CallPath:
         )
 
 
-def _without_secrets(failure: object) -> object:
+def _subject(request: Request, name: str) -> str:
+    return f"{_NOUNS.get(request.method, 'Resource')} [{name}]"
+
+
+def _stopped(request: Request, name: str) -> Refused:
+    return Refused(f"{_subject(request, name)} was not run: the client left, or lost its access.")
+
+
+def _without_secrets(failure: object, view: View) -> object:
     """Servers quote the request that failed, with the key that the gateway gave them."""
     text = encode(failure).decode()
-    if (clean := redact_json(text)) == text:
+    if (clean := redact_json(text, view.config.ordinary_values)) == text:
         return failure
     return Raw(clean.encode()) if type(failure) is Raw else parse(clean)
 
 
-def _explained(error: UpstreamError, subject: str, upstream: str) -> UpstreamError:
-    reason = redact(error.message)
+def _explained(error: UpstreamError, subject: str, upstream: str, view: View) -> UpstreamError:
+    reason = redact(error.message, view.config.ordinary_values)
     if isinstance(error, Unavailable):
-        return Unavailable(f"{subject} is not available. Its server [{upstream}] is down: {reason}.")
+        return Unavailable(
+            f"{subject} is not available. Its server [{upstream}] did not take the call: {reason}."
+        )
     return type(error)(f"{subject} gave no answer: {reason}. Its outcome is unknown: it may have run.")
 
 
-async def _confirm(caller: Caller, tool: Tool, arguments: object) -> None:
-    whole = encode(arguments or {}).decode()
-    shown = clip(whole, _SHOWN_ARGUMENT_BYTES)
-    rest = f"... and {len(whole) - len(shown)} more characters" if shown != whole else ""
-    question = {
-        "message": f"Run {tool.name} with {shown}{rest}?",
-        "requestedSchema": {"type": "object", "properties": {}},
-    }
-    try:
-        answer = await caller.ask(ELICIT, question)
-    except CannotAsk:
-        raise Refused(
-            f"Tool [{tool.name}] needs the user's confirmation, and this client cannot ask for it."
-        ) from None
-    except RpcError as error:
-        raise Refused(
-            f"Tool [{tool.name}] was not run, since it was not confirmed: {error.message}"
-        ) from None
-    if answer.get("action") != "accept":
-        raise Refused(f"Tool [{tool.name}] was not run: the user declined.")
-    if caller.stopped:
-        raise Refused(f"Tool [{tool.name}] was not run: the client left, or lost its access.")
-
-
-async def _after_visits(error: RpcError, source: Source, request: Request) -> Json:
+async def _after_visits(error: RpcError, source: Source, name: str, request: Request) -> Json:
     """A legacy server may answer "visit these pages, then call again". Only legacy clients know that."""
     caller = request.caller
     if error.code != errors.URL_ELICITATION_REQUIRED or (request.direct and not caller.modern):
@@ -158,6 +146,8 @@ async def _after_visits(error: RpcError, source: Source, request: Request) -> Js
     try:
         answers = await asyncio.gather(*(caller.ask(ELICIT, visit) for visit in visits[:10]))
         if answers and all(answer.get("action") == "accept" for answer in answers):
+            if caller.stopped:
+                raise _stopped(request, name)
             return await source.request(request)
     except RpcError as second:
         if second.code not in (errors.URL_ELICITATION_REQUIRED, errors.MISSING_CAPABILITY):

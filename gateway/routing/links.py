@@ -60,7 +60,6 @@ class ResourceLinks:
         """The upstream, and its own URI."""
         if type(uri) is not str:
             raise InvalidParams("`uri` must be a string.")
-        await view.settle()
         resources = view.catalog.resources
         found = resources.unwrap(uri) or (await self._owner(resources, scope, uri), uri)
         if found[0] in view.upstreams and resources.permitted(*found):

@@ -35,7 +35,8 @@ def _digest(view: View) -> dict[str, int]:
     return _digests[catalog]
 
 
-async def subscribable(view: View, links: ResourceLinks, scope: Scope, uri: object) -> tuple[Source, str]:
+async def subscribable(views: Views, links: ResourceLinks, scope: Scope, uri: object) -> tuple[Source, str]:
+    view = await views.settled(scope)
     upstream, original = await links.locate(view, scope, uri)
     source = view.sources[upstream]
     if not (source.listing and object_in(source.listing.offer.capabilities, "resources").get("subscribe")):
@@ -98,7 +99,7 @@ class Listener:
 
     async def _hold(self, uri: str) -> asyncio.Event:
         scope = self._caller.scope
-        source, original = await subscribable(self._views.of(scope), self._links, scope, uri)
+        source, original = await subscribable(self._views, self._links, scope, uri)
         slot = await source.slot_to_watch(self._caller)
         if self._closed:
             raise RpcError(METHOD_NOT_FOUND, "The stream has ended.")

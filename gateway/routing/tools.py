@@ -14,8 +14,9 @@ from gateway.protocol.headers import check_param_headers
 from gateway.protocol.messages import object_in, tool_error
 from gateway.protocol.revisions import adapt_tool
 from gateway.routing.calls import CallPath
-from gateway.routing.views import View, Views
+from gateway.routing.views import View
 from gateway.search import nearest_names
+from gateway.telemetry.activity import Outcome
 from gateway.upstreams.calling import Request
 
 # How long after an upstream began to start a call to it still waits: a first download takes a while.
@@ -45,16 +46,16 @@ def _with_app(view: View, tool: Tool) -> Json:
     }
 
 
-async def _await_tool(path: CallPath, view: View, caller: Caller, name: str) -> Tool | None:
+async def _view_with(path: CallPath, view: View, caller: Caller, name: str) -> View:
     """The slow look-up, for a name that is not in the catalog: its upstream may be starting, or down."""
     prefixes = {each: view.config.prefix_of(each) for each in view.upstreams}
     likely = [each for each, prefix in prefixes.items() if prefix and name.startswith(f"{prefix}__")]
     likely = likely or [each for each, prefix in prefixes.items() if not prefix]
-    await view.settle(likely, CALL_PATIENCE)
+    view = await path.views.settled(caller.scope, likely, CALL_PATIENCE)
     _held = view.catalog  # If nothing changed it is found again, with its index, instead of being rebuilt.
     view.forget_catalog()
     if name in view.catalog.tools:
-        return view.catalog.tools[name]
+        return view
     if name in view.catalog.duplicates:
         path.record(caller, "", "tools/call", name, "refused")
         raise InvalidParams(f"Duplicate tool name [{name}].")
@@ -64,12 +65,14 @@ async def _await_tool(path: CallPath, view: View, caller: Caller, name: str) -> 
         if never_listed and each in down:
             path.record(caller, each, "tools/call", name, "unavailable")
             raise Unavailable(f"Tool [{name}] is not available. {down[each]}")
-    return None
+    return view
 
 
 async def call_directly(path: CallPath, view: View, caller: Caller, name: str, params: Json) -> Json:
     try:
-        tool = view.catalog.tools.get(name) or await _await_tool(path, view, caller, name)
+        if name not in view.catalog.tools:
+            view = await _view_with(path, view, caller, name)
+        tool = view.catalog.tools.get(name)
         if tool is None or not tool.exposed:
             path.record(caller, "", "tools/call", name, "refused")
             hint = (
@@ -91,14 +94,15 @@ class BatchTools:
     """What a batch is handed. Each call looks its view up afresh, so a reload applies to the next one."""
 
     path: CallPath
-    views: Views
     caller: Caller
     meta: Json
     read_only: bool
 
     async def resolve(self, name: str) -> Tool:
-        view = self.views.of(self.caller.scope)
-        tool = view.catalog.tools.get(name) or await _await_tool(self.path, view, self.caller, name)
+        view = self.path.views.of(self.caller.scope)
+        if name not in view.catalog.tools:
+            view = await _view_with(self.path, view, self.caller, name)
+        tool = view.catalog.tools.get(name)
         try:
             if tool is None or not (tool.searchable or tool.exposed):
                 nearest = nearest_names(name, [each.name for each in view.catalog.searchable])
@@ -111,19 +115,22 @@ class BatchTools:
                     f"Tool [{name}] is not read-only, so {READ_TOOLS} does not run it; {EXECUTE_TOOLS} does."
                 )
         except RpcError:
-            self.path.record(self.caller, tool.upstream if tool else "", "tools/call", name, "refused")
+            self.record(tool.upstream if tool else "", name, "refused")
             raise
         return tool
 
     async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json:
-        view = self.views.of(self.caller.scope)
+        view = self.path.views.of(self.caller.scope)
+        if view.catalog.tools.get(tool.name) is not tool:  # It changed while its arguments were worked out.
+            return await self.call(await self.resolve(tool.name), arguments, on_progress)
         try:
-            if tool.upstream not in view.sources:
-                raise Refused(f"Tool [{tool.name}] was not found in the catalog.")
             arguments = checked(tool, arguments)
         except Refused:
-            self.path.record(self.caller, tool.upstream, "tools/call", tool.name, "refused")
+            self.record(tool.upstream, tool.name, "refused")
             raise
         params = {"name": tool.original, "arguments": arguments, "_meta": self.meta}
         request = Request("tools/call", params, self.caller, on_progress, tool.marks, direct=False)
         return await self.path.call_tool(view, tool, request)
+
+    def record(self, upstream: str, name: str, outcome: Outcome, seconds: float = 0) -> None:
+        self.path.record(self.caller, upstream, "tools/call", name, outcome, seconds)

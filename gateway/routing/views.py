@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from weakref import WeakValueDictionary
@@ -84,7 +84,7 @@ class View:
     async def settle(self, upstreams: Iterable[str] | None = None, patience: float = PATIENCE) -> None:
         """Wait, briefly, for those that are still on their first attempt."""
         for name in self.upstreams if upstreams is None else upstreams:
-            if (source := self.sources.get(name)) and not source.settled.is_set():
+            if (source := self.sources.get(name)) and not source.settled.is_set() and name in self.upstreams:
                 source.awaited += 1
                 try:
                     with suppress(TimeoutError):
@@ -100,12 +100,10 @@ class View:
             source = self.sources.get(name)
             if source is None:
                 reasons[name] = self.refused[name]
-            elif source.failure or not source.listing:
-                reasons[name] = (
-                    f"Its server [{name}] is down: {source.failure}."
-                    if source.failure
-                    else f"Its server [{name}] is still starting."
-                )
+            elif source.failure:
+                reasons[name] = f"Its server [{name}] is down: {source.failure}."
+            elif not source.listing:
+                reasons[name] = f"Its server [{name}] is still starting."
         return reasons
 
     async def find(self, query: str, server: str, count: int) -> list[Tool]:
@@ -162,6 +160,15 @@ class Views:
             if len(self._views) > MAX_VIEWS:
                 del self._views[next(iter(self._views))]
         return view
+
+    async def settled(
+        self, scope: Scope, upstreams: Collection[str] | None = None, patience: float = PATIENCE
+    ) -> View:
+        """The view once its upstreams have started, under the config of that moment."""
+        while True:
+            await (view := self.of(scope)).settle(upstreams, patience)
+            if view.config is self._config:
+                return view
 
     def _source_key(self, upstream: str, scope: Scope) -> object:
         try:

@@ -3,7 +3,7 @@
 import html
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from urllib.parse import quote, quote_plus
 
 MARK = "[redacted]"
@@ -48,13 +48,13 @@ def _spellings(secret: str) -> set[str]:
     return {secret, *(text[1:-1] for text in quoted), html.escape(secret), *in_urls}
 
 
-def redact(text: str) -> str:
+def redact(text: str, kept: Container[str] = ()) -> str:
     # Looking for each is many times faster than one pattern of them all, and nearly always finds none.
-    present = [secret for secret in _known if secret in text]
+    present = [secret for secret in _known if secret in text and secret not in kept]
     return re.sub("|".join(map(re.escape, present)), MARK, text) if present else text
 
 
-def redact_json(text: str) -> str:
+def redact_json(text: str, kept: Container[str] = ()) -> str:
     """Only inside strings, so that it is still JSON when a secret looks like a number."""
     present = [secret for secret in _known if secret in text]
     if not present and "\\" not in text:
@@ -64,7 +64,7 @@ def redact_json(text: str) -> str:
         # An escape can disguise a secret, so a string that has one is decoded first.
         if token[1] and ("\\" in token[1] or any(secret in token[1] for secret in present)):
             value = json.loads(token[1])
-            return token[1] if (clean := redact(value)) == value else json.dumps(clean)
+            return token[1] if (clean := redact(value, kept)) == value else json.dumps(clean)
         return token[0]
 
     return _FIELD_OR_STRING.sub(redact_string, text)

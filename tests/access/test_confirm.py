@@ -46,7 +46,16 @@ async def test_the_user_sees_the_real_arguments_and_a_yes_covers_one_call(guarde
         *['Run up__keep with {"value":"x"}?'] * 2,
         'Run direct__keep with {"value":1}?',
     ]
-    assert answer.shown[3].endswith("yyy... and 1015 more characters?")
+
+
+async def test_nothing_can_hide_behind_a_long_argument_or_an_invisible_character(guarded):
+    gateway, _, _ = guarded
+    client = await gateway.client(key="alice-key", answer=(answer := answering(YES)))
+    await client.call("direct__keep", {"value": "y" * 5000 + "; rm x", "path": "é\u202etxt.sh\u200b"})
+    assert answer.shown == [
+        "Run direct__keep with these 5,047 characters of arguments? "
+        + '{"path":"é\\u202etxt.sh\\u200b","value":"%s; rm x"}' % ("y" * 5000)
+    ]
 
 
 async def test_a_tool_that_asks_a_question_of_its_own_is_confirmed_once(guarded, version):

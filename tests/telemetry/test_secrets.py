@@ -113,6 +113,26 @@ async def test_a_sign_in_link_in_an_error_keeps_its_client_id(serve):
     assert text_of(result) == "Open /authorize?client_id=client-1 with [redacted]"
 
 
+async def test_an_error_keeps_ordinary_values_for_the_model_and_the_log_does_not(serve, upstream):
+    ordinary = {
+        "WORKSPACE": "/home/me/MyProject",
+        "OWNER": "octocat",
+        "REGION": "eu-west-1",
+        "STAGE": "resource",
+    }
+    hidden = {"DB_PASSWORD": "swordfish", "LOGIN": "opensesame", "ODD": "x7Kq2mZp"}
+    headers = {f"X-{number}": f"${{{name}}}" for number, name in enumerate([*ordinary, "DB_PASSWORD", "ODD"])}
+    headers |= {"X-Team": "platform", "X-Api-Key": "${LOGIN}"}
+    url = (await upstream()).url + "?mode=readonly"
+    served = await serve({"upstreams": {"up": {"url": url, "headers": headers}}}, ordinary | hidden)
+    client = await served.client()
+    kept = " ".join([*ordinary.values(), "platform", "readonly"])
+    said = " ".join([kept, *hidden.values()])
+    for failure in ({"result": {**text(said), "isError": True}}, {"error": {"code": 1, "message": said}}):
+        assert (await client.run("up__reply", failure)).endswith(kept + " [redacted]" * 3)
+    assert set(redact(said).split()) == {"[redacted]"}
+
+
 async def test_check_shows_why_but_no_secret(config, tmp_path):
     done = await toolway("check", "-c", write_config(tmp_path, config), environ=ENVIRON)
     assert done.returncode == 1
