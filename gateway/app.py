@@ -120,7 +120,7 @@ class Gateway:
         finally:
             await asyncio.sleep(0)  # The last lines read become requests.
             await self._drain(None)
-            await front.tasks.finish()
+            await front.finish(self.config.server.drain_timeout)
 
     def _start_serving(self) -> None:
         self._tasks.spawn(self.router.keep_indexes_warm())

@@ -1,8 +1,7 @@
 """From a client's message to its response, the same for every front."""
 
 import asyncio
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import structlog
@@ -13,39 +12,32 @@ from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
 from gateway.protocol.caller import Scope
 from gateway.protocol.codec import Json, MalformedJson
-from gateway.protocol.errors import InvalidParams, RpcError
+from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import (
-    IDENTIFICATION,
-    LIST_CHANGED,
-    SUBSCRIPTION_KEY,
     Message,
-    list_in,
-    object_in,
 )
 from gateway.protocol.questions import CAPABILITY_OF
 from gateway.protocol.revisions import (
     LEGACY,
     MAY_ASK,
     MODERN,
-    SUPPORTED,
     WITH_ARRAYS,
     adapt_error,
     adapt_result,
 )
-from gateway.protocol.sessions import new_session, read_session
+from gateway.protocol.sessions import read_session
 from gateway.routing.router import Router
 from gateway.server.asking import LegacyQuestions
 from gateway.server.eras import BadRequest, is_modern, meta_of, modern_terms, onward
 from gateway.server.exchange import Exchange, Sink
 from gateway.server.forwarding import Forwarding
+from gateway.server.methods import LISTEN, EraMethods
 from gateway.server.parking import Parking, Retry
 from gateway.server.replicas import EVERYONE, Replicas
 from gateway.server.sessions import Sessions
 from gateway.store import Store, StoreError
 
 log = structlog.get_logger()
-
-Method = Callable[[Exchange, Json], Awaitable[Json]]
 
 _ASKABLE = frozenset(CAPABILITY_OF.values())
 _MODERN_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
@@ -59,32 +51,18 @@ class Answer(NamedTuple):
 ACCEPTED = Answer(None, 202)
 
 
-def refusal(error: BadRequest) -> Answer:
-    return Answer(messages.error_response(None, error.body()), error.status)
-
-
 class Dispatcher:
     def __init__(self, router: Router, gatekeeper: Gatekeeper, store: Store) -> None:
         self._router, self._gatekeeper = router, gatekeeper
         self.replicas = replicas = Replicas(store)
         self._parking, self._questions = Parking(replicas), LegacyQuestions(replicas)
         self._forwarding = Forwarding(replicas, self._parking)
-        self.sessions = sessions = Sessions(router, store, replicas)
-        self.open: dict[Exchange, messages.RequestId | None] = {}
+        self._sessions = sessions = Sessions(router, store, replicas)
+        self.open: set[Exchange] = set()
         self.draining = self._closed = False
         self._by_session: dict[tuple[object, ...], list[Exchange]] = {}
         replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
-        self._modern_methods: dict[str, Method] = {
-            "server/discover": self._discover,
-            "subscriptions/listen": self._listen,
-        }
-        self._legacy_methods: dict[str, Method] = {
-            "initialize": self._initialize,
-            "ping": self._ping,
-            "logging/setLevel": sessions.set_level,
-            "resources/subscribe": sessions.subscribe,
-            "resources/unsubscribe": sessions.unsubscribe,
-        }
+        self._methods = EraMethods(router, sessions)
 
     def configure(self, config: Config) -> None:
         """What is in flight follows the new settings too: a revoked caller starts no further call."""
@@ -96,13 +74,13 @@ class Dispatcher:
 
     async def serve_array(self, array: list[Message], scope: Scope, sink: Sink) -> Answer:
         try:
-            version = (await self.legacy_exchange(scope, sink)).version
+            version = (await self._legacy_exchange(scope, sink)).version
             if version != WITH_ARRAYS or any(is_modern(meta_of(each), scope.headers) for each in array):
                 raise BadRequest(
                     errors.INVALID_REQUEST, f"Only revision {WITH_ARRAYS} has arrays of messages."
                 )
         except BadRequest as error:
-            return refusal(error)
+            return Answer(messages.error_response(None, error.body()), error.status)
         answers = await asyncio.gather(*(self.serve(message, scope, sink) for message in array))
         responses = [answer.message for answer in answers if isinstance(answer.message, dict)]
         return Answer(responses) if responses else ACCEPTED
@@ -113,7 +91,7 @@ class Dispatcher:
             meta = meta_of(message)
             if not is_modern(meta, scope.headers):
                 version = LEGACY[0]
-                exchange = await self.legacy_exchange(scope, sink, fresh=method == "initialize")
+                exchange = await self._legacy_exchange(scope, sink, fresh=method == "initialize")
             elif method and message.id is not None:
                 capabilities, level = modern_terms(method, params, meta, scope.headers)
                 exchange = Exchange(scope, sink, MODERN, capabilities, self._parking.ask)
@@ -143,12 +121,12 @@ class Dispatcher:
             messages.error_response(message.id if method else None, adapt_error(failure, version)), status
         )
 
-    async def legacy_exchange(self, scope: Scope, sink: Sink, *, fresh: bool = False) -> Exchange:
+    async def _legacy_exchange(self, scope: Scope, sink: Sink, *, fresh: bool = False) -> Exchange:
         """A request without a session is served too, as one from a client that can be asked nothing."""
         if fresh or sink.session is None:
             version = (scope.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip()
             return Exchange(scope, sink, version, {}, self._questions.ask)
-        terms, record = read_session(sink.session), await self.sessions.record(scope, sink.session)
+        terms, record = read_session(sink.session), await self._sessions.record(scope, sink.session)
         if terms is None or record.ended:
             raise BadRequest(
                 errors.INVALID_REQUEST, "This session is not known; send `initialize` again.", status=404
@@ -163,11 +141,12 @@ class Dispatcher:
         """Inline, in the front's own task. None if the client cancelled it."""
         # Without a session, nothing tells one client's id from another's.
         key = (*exchange.scope.owner, exchange.session, request_id) if exchange.session else None
-        self._admit(exchange, request_id)
+        exchange.request_id, exchange.is_stream = request_id, method == LISTEN
+        self._admit(exchange)
         if key:
             self._by_session.setdefault(key, []).append(exchange)
         try:
-            if own := (self._modern_methods if exchange.modern else self._legacy_methods).get(method):
+            if own := (self._methods.modern if exchange.modern else self._methods.legacy).get(method):
                 return await own(exchange, params)
             if exchange.modern and method in MAY_ASK:
                 if "requestState" in params and (owner := self.replicas.owner_of(params["requestState"])):
@@ -188,21 +167,23 @@ class Dispatcher:
                 raise RpcError(errors.UPSTREAM_FAILED, message) from None
             return None
         finally:
-            del self.open[exchange]
+            self.open.remove(exchange)
             exchange.detach()
             if key:
                 self._by_session[key].remove(exchange)
                 if not self._by_session[key]:
                     del self._by_session[key]
 
-    def _admit(self, exchange: Exchange, request_id: messages.RequestId | None) -> None:
+    def _admit(self, exchange: Exchange) -> None:
         if len(self.open) >= self.max_requests:
             message = (
                 f"The gateway has {self.max_requests} requests open (`server.max_requests`). Retry in 1 s."
             )
             raise BadRequest(errors.LIMIT_REACHED, message, {"retryAfter": 1}, status=503)
-        self.open[exchange] = request_id
+        self.open.add(exchange)
         exchange.attach()
+        if self.draining and exchange.is_stream:
+            exchange.stop()
 
     async def _receive(self, message: Message, scope: Scope, session: str | None) -> None:
         """A notification, or the answer to a question."""
@@ -214,7 +195,7 @@ class Dispatcher:
                 self.replicas.post(EVERYONE, "cancel", {"key": key})
         elif (
             message.method in MAY_ASK
-            or message.method in self._legacy_methods
+            or message.method in self._methods.legacy
             or message.method.endswith("/list")
         ):
             raise BadRequest(errors.INVALID_REQUEST, "A request needs an id, a string or an integer.")
@@ -225,56 +206,21 @@ class Dispatcher:
             exchanges[0].cancel()
         return bool(exchanges)
 
-    async def _initialize(self, exchange: Exchange, params: Json) -> Json:
-        version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
-        description = await self._router.describe(exchange.scope)
-        exchange.sink.begin_session(new_session(version, object_in(params, "capabilities")))
-        return {"protocolVersion": version, "serverInfo": IDENTIFICATION, **description}
-
-    async def _ping(self, exchange: Exchange, params: Json) -> Json:
-        return {}
-
-    async def _discover(self, exchange: Exchange, params: Json) -> Json:
-        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.scope)}
-
-    async def _listen(self, exchange: Exchange, params: Json) -> Json:
-        if type(params.get("notifications")) is not dict:
-            raise InvalidParams("`notifications` must be an object.")
-        wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: self.open[exchange]}}
-        kinds = [kind for kind in LIST_CHANGED if wanted.get(f"{kind}ListChanged") is True]
-        early: list[tuple[str, Json]] | None = []  # The acknowledgement must come first.
-
-        def notify(method: str, params: Json) -> None:
-            if early is None:
-                exchange.notify(method, {**params, **tag})
-            elif (method, params) not in early:
-                early.append((method, params))
-
-        with self._router.listen(exchange, kinds, notify) as listener:
-            accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
-            uris = [uri for uri in list_in(wanted, "resourceSubscriptions") if type(uri) is str]
-            if held := await listener.subscribe(uris):
-                accepted["resourceSubscriptions"] = held
-            waiting, early = early or [], None
-            for each in [(messages.ACKNOWLEDGED, {"notifications": accepted}), *waiting]:
-                notify(*each)
-            await self._stay_open(exchange)
-        return tag
-
-    async def stream_session(self, exchange: Exchange, on_open: Callable[[], None]) -> None:
+    async def stream_session(self, scope: Scope, sink: Sink, on_open: Callable[[], None]) -> None:
         """A legacy session's own stream, until the client or the gateway ends it."""
-        self._admit(exchange, None)
+        exchange = await self._legacy_exchange(scope, sink)
+        exchange.is_stream = True
+        self._admit(exchange)
         try:
-            async with self.sessions.stream(exchange):
+            async with self._sessions.stream(exchange):
                 on_open()
-                await self._stay_open(exchange)
+                await exchange.stay_open()
         finally:
-            del self.open[exchange]
+            self.open.remove(exchange)
             exchange.detach()
 
-    async def _stay_open(self, exchange: Exchange) -> None:
-        expires_at = exchange.scope.identity.expires_at
-        await exchange.stay_open(0 if self.draining else expires_at and expires_at - time.time())
+    async def end_session(self, scope: Scope, sink: Sink) -> None:
+        await self._sessions.end(await self._legacy_exchange(scope, sink))
 
     async def drain(self) -> None:
         """End the streams, and wait for the requests. A parked one can only go on through another replica."""
@@ -292,5 +238,5 @@ class Dispatcher:
         for exchange in self.open:
             exchange.cancel()
         await self._forwarding.tasks.cancel()
-        await self.sessions.tasks.cancel()
+        await self._sessions.tasks.cancel()
         await self._parking.close()

@@ -1,13 +1,17 @@
 """One request from a client, on any front and in either era."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from gateway.protocol.caller import Caller, Scope
 from gateway.protocol.codec import Json
-from gateway.protocol.messages import notification
+from gateway.protocol.messages import RequestId, notification
 from gateway.protocol.questions import adapt_question, check_askable
 from gateway.protocol.revisions import MODERN
+
+# A client that falls this far behind loses notifications, never a question or its response.
+MAX_UNSENT_BYTES = 4 * 2**20
 
 
 class Sink:
@@ -35,6 +39,9 @@ Asker = Callable[["Exchange", str, Json], Awaitable[Json]]
 
 
 class Exchange(Caller):
+    request_id: RequestId | None = None  # None for a legacy session's own stream.
+    is_stream = False  # It only listens, and has no end of its own.
+
     def __init__(self, scope: Scope, sink: Sink, version: str, capabilities: Json, asker: Asker) -> None:
         self.scope, self.sink, self.version, self.capabilities = scope, sink, version, capabilities
         self.modern = version == MODERN
@@ -86,13 +93,10 @@ class Exchange(Caller):
         if self._ended:
             self._ended.set()
 
-    @property
-    def is_stream(self) -> bool:
-        return self._ended is not None
-
-    async def stay_open(self, seconds: float | None) -> None:
-        self._ended = asyncio.Event()
-        timer = None if seconds is None else self._loop.call_later(seconds, self.stop)
+    async def stay_open(self) -> None:
+        """Until it is stopped, or its token expires."""
+        self._ended, expires_at = asyncio.Event(), self.scope.identity.expires_at
+        timer = None if expires_at is None else self._loop.call_later(expires_at - time.time(), self.stop)
         try:
             if not self.stopped:
                 await self._ended.wait()

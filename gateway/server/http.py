@@ -14,7 +14,7 @@ from gateway.protocol import headers as mcp
 from gateway.protocol.caller import Scope
 from gateway.protocol.messages import IDENTIFICATION, error_response
 from gateway.server.challenges import METADATA_PATH, challenge, resource_metadata
-from gateway.server.dispatcher import Answer, Dispatcher, refusal
+from gateway.server.dispatcher import Answer, Dispatcher
 from gateway.server.eras import BadRequest, is_modern, read_messages
 from gateway.server.guard import Guard, preflight
 from gateway.server.paths import Paths
@@ -68,7 +68,7 @@ class HttpFront:
             return _problem(503, str(error), {**headers, "Retry-After": "5"})
         except BadRequest as error:
             allowed = {"Allow": "POST"} if error.status == 405 else {}
-            return json_response(refusal(error).message, error.status, headers | allowed)
+            return json_response(error_response(None, error.body()), error.status, headers | allowed)
 
     async def _scope(self, request: web.BaseRequest, path: str) -> Scope:
         config = self._config
@@ -152,11 +152,10 @@ class HttpFront:
             raise BadRequest(
                 errors.INVALID_REQUEST, "This is an MCP endpoint; it takes POST requests.", status=405
             )
-        exchange = await self._dispatcher.legacy_exchange(scope, reply)
         if request.method == "DELETE":
-            await self._dispatcher.sessions.end(scope, request.headers[mcp.SESSION])
+            await self._dispatcher.end_session(scope, reply)
             return Answer(None, 204)
-        await self._dispatcher.stream_session(exchange, reply.start_stream)
+        await self._dispatcher.stream_session(scope, reply, reply.start_stream)
         return Answer(None)
 
     def _health(self, path: str) -> web.Response:

@@ -9,12 +9,10 @@ from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, encode, one_line
 from gateway.protocol.framing import KEEP_ALIVE, sse_event
 from gateway.server.dispatcher import Answer
-from gateway.server.exchange import Sink
+from gateway.server.exchange import MAX_UNSENT_BYTES, Sink
 
 STREAM_AFTER = 4.9
 KEEP_ALIVE_INTERVAL = 15.0
-# A client that falls this far behind loses notifications, never a question or its response.
-MAX_UNSENT_BYTES = 4 * 2**20
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",

@@ -98,9 +98,9 @@ class Sessions:
             record.subscriptions = [uri for uri in record.subscriptions if uri != params.get("uri")]
         return {}
 
-    async def end(self, scope: Scope, session: str) -> None:
+    async def end(self, exchange: Exchange) -> None:
         with suppress(StoreError):
-            async with self._editing(scope, session) as record:
+            async with self._editing(exchange.scope, exchange.session) as record:
                 record.log_level, record.subscriptions, record.ended = None, [], True
 
     @asynccontextmanager

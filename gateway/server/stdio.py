@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 import threading
 from contextlib import suppress
 
@@ -10,13 +9,17 @@ from gateway.access.identity import Gatekeeper
 from gateway.protocol import errors
 from gateway.protocol.caller import Scope
 from gateway.protocol.codec import Json, one_line
+from gateway.protocol.errors import Refused
 from gateway.protocol.framing import Lines, Oversized
+from gateway.protocol.messages import CANCELLED, Message, error_response, notification
 from gateway.protocol.revisions import WITH_ARRAYS
 from gateway.protocol.sessions import new_session
-from gateway.server.dispatcher import Dispatcher, refusal
+from gateway.server.dispatcher import Dispatcher
 from gateway.server.eras import BadRequest, read_messages
-from gateway.server.exchange import Sink
+from gateway.server.exchange import MAX_UNSENT_BYTES, Sink
+from gateway.server.methods import LISTEN
 from gateway.tasks import Tasks
+from gateway.telemetry.outlet import Outlet
 
 
 class StdioFront(Sink):
@@ -25,14 +28,22 @@ class StdioFront(Sink):
     ) -> None:
         super().__init__()
         self.session = new_session(WITH_ARRAYS, {})  # Until ``initialize``; a cancellation needs one.
-        self.tasks = Tasks()
+        self._tasks = Tasks()
         self._dispatcher, self._scope, self._limit = dispatcher, scope, max_request_bytes
         self._gatekeeper, self._new_session = gatekeeper, False
+        self._stdout = Outlet(1)
 
     def send(self, message: Json | list[Json]) -> None:
-        with suppress(BrokenPipeError):
-            sys.stdout.buffer.write(one_line(message) + b"\n")
-            sys.stdout.buffer.flush()
+        if self._stdout.unsent < MAX_UNSENT_BYTES or "id" in message or isinstance(message, list):
+            self._stdout.write(one_line(message) + b"\n")
+
+    async def finish(self, seconds: float) -> None:
+        """Give the client this long, and at least a second, to read the last answers."""
+        await self._tasks.finish()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(seconds, 1)):
+                while self._stdout.unsent:  # noqa: ASYNC110 (a wait in a thread would outlast a second signal)
+                    await asyncio.sleep(0.01)
 
     def begin_session(self, session: str) -> None:
         self.session, self._new_session = session, True
@@ -55,25 +66,33 @@ class StdioFront(Sink):
     def _receive(self, lines: list[bytes]) -> None:
         for line in lines:
             if line.strip():
-                self.tasks.spawn(self._serve(line))
+                self._tasks.spawn(self._serve(line))
 
     async def _serve(self, line: bytes) -> None:
         try:
             if type(line) is Oversized:
                 message = f"The request is larger than `server.max_request_bytes` ({self._limit})."
                 raise BadRequest(errors.INVALID_REQUEST, message)
+            received = read_messages(line)
             if not self._gatekeeper.renew(self._scope):
-                raise BadRequest(errors.REFUSED, "This key, or this endpoint, is no longer in the config.")
-            if isinstance(received := read_messages(line), list):
+                return self._turn_away(received if isinstance(received, list) else [received])
+            if isinstance(received, list):
                 answer = await self._dispatcher.serve_array(received, self._scope, self)
             else:
                 answer = await self._dispatcher.serve(received, self._scope, self)
         except BadRequest as error:
-            answer = refusal(error)
+            return self.send(error_response(None, error.body()))
         if answer.message is not None:
             self.send(answer.message)
+        if isinstance(received, Message) and received.method == LISTEN and "result" in (answer.message or ()):
+            self.send(notification(CANCELLED, {"requestId": received.id}))  # Stdio has no stream to close.
         if self._new_session:
             self._new_session = False
-            await self._dispatcher.stream_session(
-                await self._dispatcher.legacy_exchange(self._scope, self), lambda: None
-            )
+            await self._dispatcher.stream_session(self._scope, self, lambda: None)
+        return None
+
+    def _turn_away(self, received: list[Message]) -> None:
+        error = Refused("This key, or this endpoint, is no longer in the config.")
+        for message in received:
+            if message.method and message.id is not None:
+                self.send(error_response(message.id, error.body()))

@@ -10,7 +10,6 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -18,9 +17,13 @@ import msgspec
 import structlog
 from structlog.typing import EventDict
 
+from gateway.telemetry.outlet import Outlet
 from gateway.telemetry.redaction import redact, redact_json
 
 FLUSH_DELAY = 0.02
+# A reader may fall this far behind, some 80,000 audit events, before lines are dropped and counted.
+MAX_UNSENT_BYTES = 16 * 2**20
+LAST_WAIT = 1.0
 MAX_LIBRARY_MESSAGE = 500
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
@@ -32,6 +35,8 @@ class _Stderr:
 
     def __init__(self) -> None:
         self.finish: Callable[[str], str] = str
+        self.outlet = Outlet(2)
+        self._dropped = 0
         self._lines: list[str] = []
         self._flusher: asyncio.AbstractEventLoop | None = None
 
@@ -54,13 +59,24 @@ class _Stderr:
             self._send(lines)
 
     def _send(self, lines: list[str]) -> None:
-        with suppress(OSError):  # A closed pipe must not fail a call.
-            sys.stderr.write(self.finish("\n".join(lines)) + "\n")
-            sys.stderr.flush()
+        if self.outlet.unsent > MAX_UNSENT_BYTES:
+            self._dropped += len(lines)
+            return
+        self.outlet.write((self.finish("\n".join(lines)) + "\n").encode(errors="backslashreplace"))
+        if dropped := self._dropped:
+            self._dropped = 0
+            structlog.get_logger().error("log.dropped", lines=dropped)
 
 
 _stderr = _Stderr()
-flush_logs = _stderr.flush
+
+
+def flush_logs() -> None:
+    """Blocks until the lines are written, but only briefly if nothing reads them."""
+    _stderr.flush()
+    _stderr.outlet.wait(LAST_WAIT)
+
+
 atexit.register(flush_logs)
 
 
@@ -125,7 +141,7 @@ class _Libraries(logging.Handler):
 
 
 def configure_logs(level: str, style: str) -> None:
-    flush_logs()
+    _stderr.flush()
     processors: list[Any] = [_as_json]
     _stderr.finish = _finish_json
     if style == "text" or (style == "auto" and sys.stderr.isatty()):

@@ -62,7 +62,7 @@ async def test_a_name_with_the_separator_in_it_is_routed_by_table(serve, upstrea
     assert (one.ran, other.ran) == (["b__x"], ["y"])
 
 
-async def test_tools_that_share_a_name_are_withheld_and_reported(serve, upstream, capsys):
+async def test_tools_that_share_a_name_are_withheld_and_reported(serve, upstream, capfd):
     one, other = await upstream(tools=[tool("b__c"), tool("fine")]), await upstream(tools=[tool("c")])
     bare = await upstream(tools=[tool("search_tools"), tool("gateway__read_result"), tool("plain")])
     upstreams = {"a": {"url": one.url}, "a__b": {"url": other.url}, "bare": {"url": bare.url, "prefix": ""}}
@@ -75,7 +75,7 @@ async def test_tools_that_share_a_name_are_withheld_and_reported(serve, upstream
         await client.call("a__b__c")
     assert one.ran == other.ran == bare.ran == []
     flush_logs()
-    events = [json.loads(line) for line in capsys.readouterr().err.splitlines()]
+    events = [json.loads(line) for line in capfd.readouterr().err.splitlines()]
     assert {each["tool"]: each["claimed_by"] for each in events if each["event"] == "tool.duplicate"} == {
         "a__b__c": ["a/b__c", "a__b/c"],
         "search_tools": ["bare/search_tools"],

@@ -61,7 +61,7 @@ async def test_a_missing_root_type_is_added(serve, upstream):
     ]
 
 
-async def test_a_malformed_tool_costs_only_itself_and_the_log_says_why(serve, upstream, capsys):
+async def test_a_malformed_tool_costs_only_itself_and_the_log_says_why(serve, upstream, capfd):
     deep = reduce(lambda inner, _: {"items": inner}, range(300), {})
     malformed = {
         "its inputSchema is not an object": {"inputSchema": "none"},
@@ -80,7 +80,7 @@ async def test_a_malformed_tool_costs_only_itself_and_the_log_says_why(serve, up
 
     assert await client.found("up") == ["up__good"]
     flush_logs()
-    events = [json.loads(line) for line in capsys.readouterr().err.splitlines()]
+    events = [json.loads(line) for line in capfd.readouterr().err.splitlines()]
     assert {each["reason"] for each in events if each["event"] == "tool.withheld"} == {
         *malformed,
         "it has no name",

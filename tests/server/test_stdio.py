@@ -1,12 +1,14 @@
 """toolway serve --stdio."""
 
 import asyncio
+import io
 import json
+import subprocess
 from contextlib import asynccontextmanager
 
 from tests.support import mock
 from tests.support.client import ASKABLE, LEGACY, MODERN, Client, envelope, text_of
-from tests.support.running import TOOLWAY, environment, toolway, write_config
+from tests.support.running import TOOLWAY, environment, eventually, toolway, write_config
 
 
 @asynccontextmanager
@@ -71,3 +73,43 @@ async def test_piped_requests_are_answered_before_the_end_under_the_named_keys_p
     assert "was not found" in text_of(denied)
     assert (refused.returncode, refused.stdout) == (1, "")
     assert "may not use this endpoint" in refused.stderr
+
+
+async def test_a_client_that_reads_neither_pipe_holds_nothing_up(tmp_path, upstream):
+    up = await upstream("modern")
+    config = {"upstreams": {"up": {"url": up.url, "expose": "*"}}, "auth": {"keys": {"a" * 60: "a-key"}}}
+    command = [*TOOLWAY, "serve", "--stdio", "-c", write_config(tmp_path, config), "--key", "a" * 60]
+    request, calls = Client(None, "", MODERN).message, 400
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, env=environment(), bufsize=0, **pipes) as process:
+
+        def send(*messages):
+            return asyncio.to_thread(
+                process.stdin.write, b"".join(mock.wire(each) + b"\n" for each in messages)
+            )
+
+        async def receive():
+            return json.loads(await asyncio.wait_for(asyncio.to_thread(output.readline), 30))
+
+        try:
+            output = io.BufferedReader(process.stdout)
+            await send(request("subscriptions/listen", {"notifications": {}}, "listening"))
+            await receive()
+            # Each refusal is an answer and an audit event, and together they fill both pipes.
+            await send(*(request("tools/call", {"name": "x" * 200}) for _ in range(calls)))
+            for count in (1, 2):
+                await asyncio.sleep(0.05)  # The log is written a moment later.
+                await send(request("tools/call", {"name": "up__echo"}))
+                await eventually(lambda count=count: len(up.ran) == count)
+            assert len({(await receive())["id"] for _ in range(calls + 2)}) == calls + 2
+
+            write_config(tmp_path, {**config, "auth": {"keys": {"other": "other-key"}}})
+            assert (await receive())["id"] == "listening"
+            assert (await receive())["params"] == {"requestId": "listening"}
+            await send(request("tools/list", request_id="revoked"))
+            refusal = await receive()
+            assert (refusal["id"], refusal["error"]["code"]) == ("revoked", -31000)
+            process.stdin.close()
+            assert await asyncio.to_thread(process.wait, 30) == 0
+        finally:
+            process.kill()

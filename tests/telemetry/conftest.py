@@ -17,12 +17,12 @@ def own_secrets_and_log_settings(monkeypatch):
 
 
 @pytest.fixture
-def logged(capsys):
+def logged(capfd):
     """`logged()` is the text of the log since it was last asked."""
 
     def read():
         flush_logs()
-        return capsys.readouterr().err
+        return capfd.readouterr().err
 
     return read
 

@@ -7,16 +7,16 @@ import os
 import pty
 import re
 import subprocess
-import sys
 from datetime import datetime
 
 import pytest
 import structlog
 from aiohttp import web
 
-from gateway.telemetry.logs import configure_logs
+from gateway.telemetry import logs
+from gateway.telemetry.logs import configure_logs, flush_logs
 from gateway.telemetry.redaction import hide
-from tests.support.client import MODERN, Client
+from tests.support.client import LEGACY, MODERN, Client, RpcFailure
 from tests.support.mock import stdio
 from tests.support.running import TOOLWAY, environment, eventually, write_config
 
@@ -175,21 +175,44 @@ def test_a_secret_of_any_shape_is_hidden_and_the_line_stays_whole(logged, style,
     assert style == "text" or json.loads(line)["bytes"] == 91234567
 
 
-async def test_a_closed_log_fails_no_call(serve, upstream, monkeypatch, logged):
+@contextlib.contextmanager
+def logging_into_a_pipe():
+    """Yields its reading end."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    flush_logs()
+    before = os.dup(2)
+    os.dup2(writing, 2)
+    os.close(writing)
+    try:
+        with os.fdopen(reading, "rb") as pipe:
+            yield pipe
+    finally:
+        os.dup2(before, 2)
+        os.close(before)
+
+
+async def test_a_closed_log_fails_no_call(serve, upstream, logged):
     served = await serve(
         upstreams={"mock": {"url": (await upstream()).url}}, tool_search={"ranking": "keyword"}
     )
-    reading, writing = os.pipe()
-    os.close(reading)
-    with (
-        contextlib.suppress(BrokenPipeError),
-        os.fdopen(writing, "w") as pipe,
-        monkeypatch.context() as patch,
-    ):
-        patch.setattr(sys, "stderr", pipe)
-        answer = await (await served.client()).run("mock__echo", {"text": "served"})
-        flushed = logged()
-    assert (answer, flushed) == ("served", "")
+    with logging_into_a_pipe() as pipe:
+        pipe.close()
+        assert await (await served.client()).run("mock__echo", {"text": "served"}) == "served"
+        assert '"call"' not in logged()
+
+
+def test_lines_that_nobody_reads_are_dropped_and_counted(monkeypatch):
+    monkeypatch.setattr(logs, "MAX_UNSENT_BYTES", 2**20)
+    with logging_into_a_pipe() as pipe:
+        log.info("long", text="x" * 2**21)
+        log.info("lost")
+        log.info("lost")
+        assert json.loads(pipe.readline())["event"] == "long"
+        flush_logs()
+        log.info("kept")
+        kept, dropped = json.loads(pipe.readline()), json.loads(pipe.readline())
+    assert (kept["event"], dropped["event"], dropped["lines"]) == ("kept", "log.dropped", 2)
 
 
 async def test_on_a_terminal_it_is_coloured_text(tmp_path, http):
@@ -223,3 +246,47 @@ async def test_a_call_to_an_upstream_that_never_started_is_recorded_against_it(s
     await client.call("gone__tool")
     await client.run("gone__tool")
     assert [(each["upstream"], each["outcome"]) for each in events("call")] == [("gone", "unavailable")] * 2
+
+
+async def test_a_call_that_reaches_no_upstream_is_recorded_too(serve, upstream, events):
+    async def never_answer(method, params):
+        await client.notify("notifications/cancelled", {"requestId": "asking"})
+        return {"action": "accept"}
+
+    served = await serve(
+        upstreams={"up": {"url": (await upstream()).url, "confirm": ["remember"]}},
+        tool_search={"max_output_bytes": 600},
+    )
+    client = await served.client(LEGACY, answer=never_answer)
+    batch = {"name": "execute_tools", "arguments": {"calls": [{"name": "up__remember"}]}}
+    assert await client.request("tools/call", batch, "asking") is None
+    await client.execute(("up__echo",), ("up__recall", {"a": {"$result": 0, "select": "missing"}}))
+    saved = (await client.execute(("up__echo", {"text": "x" * 1000})))["resultId"]
+    for result_id in (saved, "unknown"):
+        await client.run("gateway__read_result", {"id": result_id})
+    for method, params in [
+        ("prompts/get", {"name": "nothing"}),
+        ("resources/read", {"uri": "toolway://no/x"}),
+    ]:
+        await served.reload({"upstreams": {}})
+        with pytest.raises(RpcFailure, match="not found"):
+            await client.request(method, params)
+    assert [(each["upstream"], each["name"], each["outcome"]) for each in events("call")] == [
+        ("up", "up__remember", "cancelled"),
+        ("up", "up__echo", "ok"),
+        ("up", "up__recall", "refused"),
+        ("up", "up__echo", "ok"),
+        ("gateway", "gateway__read_result", "ok"),
+        ("gateway", "gateway__read_result", "refused"),
+        ("", "nothing", "refused"),
+        ("", "resource", "refused"),
+    ]
+
+
+async def test_a_server_that_turns_one_call_away_is_not_called_down(serve, upstream):
+    async def forbid(request, message):
+        return web.Response(status=403) if message.get("method") == "tools/call" else None
+
+    (up := await upstream("modern")).intercept = forbid
+    said = await (await (await serve(upstreams={"up": {"url": up.url}})).client()).run("up__echo")
+    assert said.startswith("Tool [up__echo] is not available. Its server [up] did not take the call: ")

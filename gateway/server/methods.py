@@ -1,0 +1,66 @@
+"""The methods that belong to one era, and so are answered here and never reach the router."""
+
+from collections.abc import Awaitable, Callable
+
+from gateway.protocol import messages
+from gateway.protocol.codec import Json
+from gateway.protocol.errors import InvalidParams
+from gateway.protocol.messages import IDENTIFICATION, LIST_CHANGED, SUBSCRIPTION_KEY, list_in, object_in
+from gateway.protocol.revisions import LEGACY, SUPPORTED
+from gateway.protocol.sessions import new_session
+from gateway.routing.router import Router
+from gateway.server.exchange import Exchange
+from gateway.server.sessions import Sessions
+
+Method = Callable[[Exchange, Json], Awaitable[Json]]
+
+LISTEN = "subscriptions/listen"
+
+
+class EraMethods:
+    def __init__(self, router: Router, sessions: Sessions) -> None:
+        self._router = router
+        self.modern: dict[str, Method] = {"server/discover": self._discover, LISTEN: self._listen}
+        self.legacy: dict[str, Method] = {
+            "initialize": self._initialize,
+            "ping": self._ping,
+            "logging/setLevel": sessions.set_level,
+            "resources/subscribe": sessions.subscribe,
+            "resources/unsubscribe": sessions.unsubscribe,
+        }
+
+    async def _initialize(self, exchange: Exchange, params: Json) -> Json:
+        version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
+        description = await self._router.describe(exchange.scope)
+        exchange.sink.begin_session(new_session(version, object_in(params, "capabilities")))
+        return {"protocolVersion": version, "serverInfo": IDENTIFICATION, **description}
+
+    async def _ping(self, exchange: Exchange, params: Json) -> Json:
+        return {}
+
+    async def _discover(self, exchange: Exchange, params: Json) -> Json:
+        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.scope)}
+
+    async def _listen(self, exchange: Exchange, params: Json) -> Json:
+        if type(params.get("notifications")) is not dict:
+            raise InvalidParams("`notifications` must be an object.")
+        wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: exchange.request_id}}
+        kinds = [kind for kind in LIST_CHANGED if wanted.get(f"{kind}ListChanged") is True]
+        early: list[tuple[str, Json]] | None = []  # The acknowledgement must come first.
+
+        def notify(method: str, params: Json) -> None:
+            if early is None:
+                exchange.notify(method, {**params, **tag})
+            elif (method, params) not in early:
+                early.append((method, params))
+
+        with self._router.listen(exchange, kinds, notify) as listener:
+            accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
+            uris = [uri for uri in list_in(wanted, "resourceSubscriptions") if type(uri) is str]
+            if held := await listener.subscribe(uris):
+                accepted["resourceSubscriptions"] = held
+            waiting, early = early or [], None
+            for each in [(messages.ACKNOWLEDGED, {"notifications": accepted}), *waiting]:
+                notify(*each)
+            await exchange.stay_open()
+        return tag
