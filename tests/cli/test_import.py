@@ -389,6 +389,13 @@ def test_a_config_that_cannot_be_edited_is_left_alone(mover, before, problem):
         ("a.json", '// A\n/* B\n*/ {\n "a": [1,\n ],\n "b": "hush"\n "c": 1\n}', "a.json:7: not valid JSON"),
         ("a.json", '{\n"command": "C:\\dev\\x"}', "a.json:2: not valid JSON: Invalid \\escape; write each"),
         ("a.json", "", "the file is empty"),
+        (
+            "a.json",
+            '// A\n{"a": "' + 'x\\"' * 100_000,
+            "a.json:2: not valid JSON: Unterminated string; the file",
+        ),
+        ("a.json", '{"a": ' + "/* " * 100_000, "ends too soon"),
+        ("a.json", '{"a": "\u2028 /*",\n"b": 1/**/2}', "a.json:2: not valid JSON"),
         ("a.json", "```json\n{}\n```", "remove the ``` lines"),
         ("a.json", '{\n\xa0"a": 1}', "no-break spaces"),
         ("a.json", "{“a”: 1}", "use straight quotes"),
@@ -397,7 +404,7 @@ def test_a_config_that_cannot_be_edited_is_left_alone(mover, before, problem):
         ("a.json", '{"a": "é"}'.encode("cp1252"), "save it as UTF-8"),
         ("a.toml", "a = 1\nb = hush\n", "line 2"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_bad_list_gets_a_clear_error(mover, name, content, problem):
     result = mover.run(mover.save(name, content))

@@ -1,14 +1,12 @@
 """Finding the entries in a client's settings file, as it is really saved."""
 
-import bisect
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-
-import jsonc  # type: ignore[import-untyped]
 
 from gateway.config.document import NO_BREAK_SPACE, ConfigError
 
@@ -33,6 +31,10 @@ _HINTS = {
     "'": "use double quotes",
     "": "the file is empty or ends too soon",
 }
+# A string or a comment that is never closed matches to the end, so that no text is scanned twice.
+_STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
+_COMMENT = re.compile(rf"{_STRING}|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
 _CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".devcontainer"}
 _GEMINI_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
 
@@ -112,25 +114,15 @@ def _parse(path: Path) -> Any:
         raise ConfigError(f"{path}: nested too deeply") from None
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        hint = _HINTS.get(error.doc[error.pos : error.pos + 1], "check the commas, quotes and braces")
-        raise ConfigError(f"{path}:{_line_of(error, text)}: not valid JSON: {problem}; {hint}") from None
+        stopped_at = "" if problem == "Unterminated string" else error.doc[error.pos : error.pos + 1]
+        hint = _HINTS.get(stopped_at, "check the commas, quotes and braces")
+        raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {problem}; {hint}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
 
 
 def _parse_json(text: str) -> Any:
-    return jsonc.loads(text, parse_float=str)  # 3.10 stays as it was typed.
-
-
-def _line_of(error: json.JSONDecodeError, text: str) -> int:
-    """The parser counts lines after it drops comments, so find the fewest lines that fail the same way."""
-    lines = text.splitlines(keepends=True)
-
-    def fails_alike(count: int) -> bool:
-        try:
-            _parse_json("".join(lines[:count]))
-        except json.JSONDecodeError as other:
-            return (other.pos, other.msg) == (error.pos, error.msg)
-        return False
-
-    return max(1, bisect.bisect_left(range(len(lines)), True, key=fails_alike))
+    """JSON with comments and trailing commas. Their line breaks stay, so that an error has the right line."""
+    for extra in (_COMMENT, _TRAILING_COMMA):
+        text = extra.sub(lambda found: found[1] or "\n" * found[0].count("\n") or " ", text)
+    return json.loads(text, parse_float=str)  # 3.10 stays as it was typed.
