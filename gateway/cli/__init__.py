@@ -39,11 +39,17 @@ def _toolway(
 
 def main() -> None:
     # Pretty tracebacks would show local variables, and with them secrets.
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    # Rich help would show each switch as if it took a value.
+    app = typer.Typer(
+        no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
     app.callback()(_toolway)
     for name, summary in COMMANDS.items():
         if name in sys.argv[1:3]:  # Importing only the command that runs keeps the others quick.
-            module = import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+            try:
+                module = import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+            except KeyboardInterrupt:
+                sys.exit(130)
             app.command(name)(module.command)
         else:
             app.command(name, help=summary)(lambda: None)

@@ -21,7 +21,7 @@ from gateway.protocol.messages import is_error, list_in
 def command(
     tool: Annotated[str, typer.Argument(help="The tool's name, as search gives it.")],
     arguments: Annotated[
-        str, typer.Argument(metavar="[JSON]", help="Its arguments; - reads them from stdin.")
+        str, typer.Argument(metavar="json", help="Its arguments; - reads them from stdin.")
     ] = "{}",
     select: Annotated[str | None, typer.Option(help="A JMESPath expression on the result.")] = None,
     path: options.ConfigPath = options.DEFAULT_CONFIG,

@@ -13,7 +13,7 @@ from gateway.catalog.listing import Listing
 from gateway.catalog.names import MAX_LISTED_LENGTH
 from gateway.cli import options
 from gateway.cli.running import run
-from gateway.cli.trying import PATIENCE, try_upstreams
+from gateway.cli.trying import try_upstreams
 from gateway.config import Config
 from gateway.config.globs import matcher
 from gateway.protocol.codec import Json, encode
@@ -34,8 +34,7 @@ def command(
     """Validate the config, connect to each upstream, and show how it is. Exits with 1 on any problem."""
     config = options.load(path)
     configure_logs("error", config.telemetry.log_format)
-    with Console(stderr=True).status("Connecting"):
-        report = run(_check(config, key, options.route_values(params)))
+    report = run(_check(config, key, options.route_values(params)))
     if as_json:
         print(redact_json(encode(report).decode()))
     else:
@@ -55,9 +54,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
         if status["state"] == "unused":
             status["state"] = "untried"
         elif status["state"] != "ready":
-            problems.append(
-                f"{status['name']}: {status['error'] or f'it did not answer within {PATIENCE:g} s'}"
-            )
+            problems.append(f"{status['name']}: {status['error'] or 'it did not answer'}")
     for catalog in catalogs:
         for name, tools in catalog.duplicates.items():
             owners = " and ".join(f"{tool.upstream}/{tool.original}" for tool in tools)
@@ -120,14 +117,8 @@ def _show(report: Json) -> None:
         table.add_column(heading, justify="right")
     for each in report["upstreams"]:
         state = Text(each["state"], _COLOURS.get(each["state"], "yellow"))
-        table.add_row(
-            each["name"],
-            state,
-            each["revision"] or "",
-            str(each["tools"]),
-            str(each["exposed"]),
-            f"{each['bytesSaved']:,} bytes",
-        )
+        figures = each["revision"], str(each["tools"]), str(each["exposed"]), f"{each['bytesSaved']:,} bytes"
+        table.add_row(each["name"], state, *(figures if each["state"] == "ready" else ()))
     console.print(table)
     for label, colour, lines in (
         ("warning", "yellow", report["warnings"]),

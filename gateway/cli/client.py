@@ -90,6 +90,11 @@ async def request(
         async with aiohttp.request(
             "POST", url, data=body, headers=headers, timeout=aiohttp.ClientTimeout()
         ) as response:
+            if response.status == 401:
+                options.fail(
+                    "The running gateway asks for a key that this command does not have. "
+                    "Give TOOLWAY_KEY, and the config's other keys, the values that it was started with."
+                )
             if response.content_type == "application/json":
                 reply = parse(await response.read())
             events = Events(2**31)

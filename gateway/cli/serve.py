@@ -16,7 +16,7 @@ import typer
 from gateway.app import Gateway
 from gateway.cli import options
 from gateway.cli.running import identity_of, run
-from gateway.config import Config, load_config
+from gateway.config import Config, ConfigError, load_config
 from gateway.protocol.caller import Scope
 from gateway.server.listener import bind
 from gateway.tasks import Tasks
@@ -37,16 +37,27 @@ def command(
     """Run the gateway. It reloads when the config changes, and lets running calls finish when stopped."""
     if not stdio and (endpoint or key or params):
         options.fail("--endpoint, --key and --param go with --stdio")
-    config = options.load(path, host="127.0.0.1" if stdio else host, port=port)
+    if stdio:
+        host, port = "127.0.0.1", 0  # It listens nowhere, so the file's address does not matter.
+    config = options.load(path, host=host, port=port)
+    load = partial(load_config, path, host=host, port=port)
     configure_logs(config.telemetry.log_level, config.telemetry.log_format)
     if stdio:
         name = options.pick_endpoint(config, endpoint, values := options.route_values(params))
         options.endpoint_path(config, name, values)
-        run(_serve(path, config, partial(_on_stdio, name, key, values)))
+        run(_serve(path, config, load, partial(_on_stdio, name, key, values)))
         return
     with _listen(config) as listening:
-        server = config.server.model_copy(update={"port": listening.getsockname()[1]})
-        run(_serve(path, config.model_copy(update={"server": server}), partial(_on_http, listening)))
+        bound = partial(_bound, config, listening.getsockname()[1])
+        run(_serve(path, bound(config), lambda: bound(load()), partial(_on_http, listening)))
+
+
+def _bound(first: Config, port: int, config: Config) -> Config:
+    """With the socket's real port. A new address is refused, so no reload takes auth off a public socket."""
+    for key in ("host", "port"):
+        if getattr(config.server, key) != getattr(first.server, key):
+            raise ConfigError(f"`server.{key}` cannot change while the gateway runs; restart it")
+    return config.model_copy(update={"server": config.server.model_copy(update={"port": port})})
 
 
 def _listen(config: Config) -> socket.socket:
@@ -62,7 +73,10 @@ def _listen(config: Config) -> socket.socket:
 
 
 async def _serve(
-    path: Path, config: Config, front: Callable[[Gateway, asyncio.Event], Coroutine[Any, Any, None]]
+    path: Path,
+    config: Config,
+    load: Callable[[], Config],
+    front: Callable[[Gateway, asyncio.Event], Coroutine[Any, Any, None]],
 ) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     stop, reload = asyncio.Event(), asyncio.Event()
@@ -78,8 +92,6 @@ async def _serve(
     # What was imported lives for ever; the collector need not walk it again and again.
     gc.freeze()
     gc.set_threshold(20_000)
-    # The address stays the bound one, so no reload can take auth off a public socket.
-    load = partial(load_config, path, host=config.server.host, port=config.server.port)
     watching = Tasks()
     try:
         async with Gateway(config) as gateway:

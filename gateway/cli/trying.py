@@ -1,7 +1,6 @@
 """Connecting to each upstream once, for the commands that report on them."""
 
-import asyncio
-from contextlib import suppress
+from rich.console import Console
 
 from gateway.app import Gateway
 from gateway.cli import options
@@ -9,8 +8,6 @@ from gateway.cli.running import identity_of
 from gateway.config.endpoint import unsafe_because
 from gateway.protocol.caller import Scope
 from gateway.protocol.errors import Refused
-
-PATIENCE = 60.0
 
 
 async def try_upstreams(
@@ -31,8 +28,8 @@ async def try_upstreams(
             gateway.pool.source(name, scope)
         except Refused as refusal:
             untried[name] = f"{refusal.message} Try --key NAME."
-    with suppress(TimeoutError):
-        async with asyncio.timeout(PATIENCE):
-            for source in gateway.pool.sources():
-                await source.settled.wait()
+    with Console(stderr=True).status("Connecting") as status:
+        for source in gateway.pool.sources():
+            status.update(f"Waiting for {source.name}, up to {source.settings.connect_timeout:g} s")
+            await source.settled.wait()
     return scope, untried

@@ -1,8 +1,10 @@
 """init, check, search and call, and the mistakes that people make with them."""
 
 import json
+import signal
 import socket
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -10,7 +12,7 @@ from gateway import __version__
 from gateway.cli import COMMANDS
 from tests.support import mock
 from tests.support.commands import command, run
-from tests.support.running import free_port, write_config
+from tests.support.running import as_process, eventually, free_port, write_config
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -40,6 +42,15 @@ def test_help_and_version():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_takes_a_config(name):
     assert "--config" in run(name, "--help").out
+
+
+def test_help_shows_a_switch_without_a_value():
+    assert "--json Print JSON." in " ".join(run("call", "--help").out.split())
+
+
+def test_an_interrupt_while_a_command_loads_is_quiet():
+    with patch("gateway.cli.import_module", side_effect=KeyboardInterrupt):
+        assert run("check") == (130, "", "")
 
 
 def test_init_writes_the_checked_in_config_and_never_overwrites(home):
@@ -78,6 +89,25 @@ def test_serve_names_a_taken_port_and_a_misplaced_flag(home):
         port = taken.getsockname()[1]
         assert f"Port {port} is already in use" in run("serve", "--port", port).err
     assert "go with --stdio" in run("serve", "--key", "alice").err
+
+
+async def test_serve_says_that_a_new_address_needs_a_restart(home):
+    with as_process(home, "upstreams: {}") as served:
+        write_config(home, "upstreams: {}\nserver: {host: localhost}")
+        served.process.send_signal(signal.SIGHUP)
+        rejected, *_ = await eventually(lambda: served.events("config.rejected"))
+    assert rejected["reason"] == "`server.host` cannot change while the gateway runs; restart it"
+
+
+async def test_check_names_whom_it_waits_for_and_waits_as_long_as_the_config_says(configure, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        configure({"url": f"http://127.0.0.1:{silent.getsockname()[1]}", "connect_timeout": 0.1})
+        ran = await command("check")
+    assert "Waiting for up, up to 0.1 s" in ran.err
+    assert "within 0.1 s" in ran.out
+    assert "bytes" not in ran.out
 
 
 async def test_check_shows_each_upstream_and_warns_of_idle_globs(configure):
@@ -165,6 +195,13 @@ async def test_a_command_uses_the_running_gateway(serve, monkeypatch):
     await (await gateway.client()).run("up__remember", {"value": "kept"})
     gateway.config.write_text(f"{gateway.config.read_text()}server: {{port: {gateway.url.split(':')[-1]}}}")
     assert "kept" in (await command("call", "up__recall", "-c", gateway.config)).out
+
+
+async def test_a_command_says_when_the_running_gateway_has_another_key(serve):
+    gateway = await serve(upstreams={}, auth={"keys": {"a": "started-with"}})
+    gateway.config.write_text(f"upstreams: {{}}\nserver: {{port: {gateway.url.split(':')[-1]}}}")
+    ran = await command("search", "-c", gateway.config)
+    assert (ran.code, "Give TOOLWAY_KEY" in ran.err) == (1, True)
 
 
 @pytest.mark.parametrize(
