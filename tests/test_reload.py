@@ -9,7 +9,7 @@ import yaml
 
 from tests.support import mock
 from tests.support.client import ASKABLE, LEGACY, RpcFailure, envelope, listening, messages_in, text_of
-from tests.support.running import as_process, eventually, write_config
+from tests.support.running import as_process, eventually, in_process, write_config
 
 
 async def pid_of(client, upstream):
@@ -84,6 +84,35 @@ async def test_a_parked_batch_follows_the_new_policy(serve, upstream):
     ]
 
 
+@pytest.mark.parametrize(
+    "keys", [{"a": "new-key"}, {"a": {"key": "some-key", "deny": ["up/e*", "up/g*", "up/note"]}}]
+)
+async def test_a_call_that_waits_for_its_upstream_follows_the_new_policy(serve, upstream, keys):
+    up, started = await upstream("modern"), asyncio.Event()
+
+    async def start_late(request, message):
+        await started.wait()
+
+    up.intercept = start_late
+    settings = {"url": up.url, "protocol": "modern"}
+    upstreams = {"up": {**settings, "expose": ["echo"]}}
+    up.tools.append(mock.tool("erase"))
+    gateway = await serve(upstreams=upstreams, auth={"keys": {"a": "some-key"}})
+    client = await gateway.client(key="some-key")
+    calls = asyncio.gather(
+        client.call("up__echo"),
+        client.run("up__erase"),
+        client.request("prompts/get", {"name": "up__greet"}),
+        client.request("resources/read", {"uri": "mock://note"}),
+        return_exceptions=True,
+    )
+    await eventually(lambda: next(gateway.gateway.pool.sources()).awaited == 4)
+    await gateway.reload({"upstreams": upstreams, "auth": {"keys": keys}})
+    started.set()
+    assert all("not found" in str(each) or "lost its access" in str(each) for each in await calls)
+    assert {"tools/call", "prompts/get", "resources/read"}.isdisjoint(each["method"] for each in up.received)
+
+
 async def test_the_command_follows_its_file_and_drains_on_sigterm(tmp_path, upstream, http):
     up = await upstream("modern")
 
@@ -123,6 +152,23 @@ async def test_the_command_follows_its_file_and_drains_on_sigterm(tmp_path, upst
         assert envelope(await running)["ok"]
         assert await asyncio.to_thread(gateway.process.wait) == 0
     assert not gateway.events("task.failed")
+
+
+async def test_a_legacy_upstream_hears_that_its_call_outlasted_the_drain(tmp_path, upstream, http):
+    up = await upstream("legacy")
+
+    async def far_away(request, message):
+        if message.get("method") == "notifications/cancelled":
+            await asyncio.sleep(0.1)
+
+    up.intercept = far_away
+    config = {"upstreams": {"up": {"url": up.url, "expose": "*"}}, "server": {"drain_timeout": 0.01}}
+    async with in_process(tmp_path, config, http) as gateway:
+        running = asyncio.create_task((await gateway.client()).call("up__hold"))
+        await eventually(lambda: up.gates)
+    with pytest.raises(RpcFailure, match="outcome is unknown"):
+        await running
+    assert await eventually(lambda: up.cancelled, timeout=5) == ["hold"]
 
 
 async def test_a_drain_has_a_limit(tmp_path, upstream, http):

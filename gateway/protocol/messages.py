@@ -22,6 +22,7 @@ LOG_LEVEL_KEY = RESERVED + "logLevel"
 SUBSCRIPTION_KEY = RESERVED + "subscriptionId"
 APPS_EXTENSION = {RESERVED + "ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}
 NOTICE_KEY = "dev.toolway/notice"
+OWN_ID_PREFIX = "toolway."  # Of the handles and question ids that a gateway gives out.
 
 PROGRESS = "notifications/progress"
 LOG = "notifications/message"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.protocol.codec import Json, encode, parse
+from gateway.protocol.messages import OWN_ID_PREFIX
 from gateway.store import Store, StoreError
 
 EVERYONE = "all"
@@ -23,13 +24,14 @@ class Replicas:
         self._queue: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
 
     def new_id(self) -> str:
-        return f"toolway.{self.name}.{secrets.token_urlsafe(18)}"
+        return f"{OWN_ID_PREFIX}{self.name}.{secrets.token_urlsafe(18)}"
 
     @staticmethod
     def owner_of(an_id: object) -> str | None:
         """None if no gateway made this id."""
-        parts = an_id.split(".") if isinstance(an_id, str) and len(an_id) < 100 else []
-        return parts[1] if len(parts) == 3 and parts[0] == "toolway" else None
+        if isinstance(an_id, str) and an_id.startswith(OWN_ID_PREFIX) and len(an_id) < 100:
+            return an_id.split(".")[1]
+        return None
 
     async def send(self, replica: str, kind: str, body: Json) -> bool:
         """Whether anyone was listening. Raises ``StoreError``."""

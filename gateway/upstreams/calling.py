@@ -75,9 +75,10 @@ async def send(link: Link, request: Request) -> Json:
         }
         if len(questions) > MAX_QUESTIONS:
             raise OutcomeUnknown("it asked too many questions at once")
-        if relays and not any(
-            answers_itself(link.settings, each.get("method")) for each in questions.values()
-        ):
+        # Another Toolway's handle would come back looking like one of ours.
+        like_ours = str(value_of(result.get("requestState"))).startswith(messages.OWN_ID_PREFIX)
+        for_us = any(answers_itself(link.settings, each.get("method")) for each in questions.values())
+        if relays and not (like_ours or for_us):
             return {**result, "resultType": kind}
         params = {key: value for key, value in params.items() if key not in RESUMING}
         if "requestState" in result:

@@ -48,7 +48,7 @@ class Link:
         self.failure: str | None = None
         self.rejected = False
         self.ended = asyncio.Event()
-        self.tasks = Tasks()
+        self.tasks, self._cancellations = Tasks(), Tasks()
         self.questions = OpenQuestions(settings, self.tasks, self.post, self._restart_timer)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
@@ -135,7 +135,8 @@ class Link:
                 del self._abandoned[next(iter(self._abandoned))]
         # On modern HTTP, closing the request's stream was the cancellation.
         if self.version and not self.failure and not (self.modern and self.transport.has_streams):
-            self.tasks.spawn(self.post(messages.notification(messages.CANCELLED, {"requestId": pending.id})))
+            cancellation = messages.notification(messages.CANCELLED, {"requestId": pending.id})
+            self._cancellations.spawn(self.post(cancellation))
 
     async def post(self, message: Json) -> None:
         """Send a message that has no reply. If it is lost, the next request will find out why."""
@@ -257,6 +258,10 @@ class Link:
         self.retire("it was stopped")
         try:
             await self.tasks.cancel()
+            with suppress(TimeoutError):  # A call whose cancellation is lost would run on.
+                async with asyncio.timeout(1):
+                    await self._cancellations.finish()
+            await self._cancellations.cancel()
         finally:  # Even if this is cancelled, no process stays behind.
             await self.transport.close()
         if not (self.shared or self.rejected):

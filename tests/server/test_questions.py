@@ -176,3 +176,14 @@ async def test_a_legacy_demand_to_visit_a_page_becomes_a_question_or_a_clear_ent
         await (await gateway.client(LEGACY, answer=go)).call("direct__echo")
     assert text_of(await (await gateway.client(answer=go)).call("direct__echo")) == "welcome"
     assert visited == [{"mode": "url", "url": "https://login.example/x", "message": "Sign in."}]
+
+
+async def test_a_question_passes_through_two_gateways(serve, upstream):
+    async def answer(method, params):
+        return {"action": "accept"}
+
+    exposed = {"expose": "*", "prefix": ""}
+    host = await serve(upstreams={"up": {"url": (up := await upstream()).url, **exposed}})
+    front = await serve(upstreams={"host": {"url": host.url + "/mcp", **exposed}})
+    assert text_of(await (await front.client(answer=answer)).call("ask")) == '{"action": "accept"}'
+    assert up.ran == ["ask"]
