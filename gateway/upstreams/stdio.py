@@ -27,6 +27,8 @@ STDERR_KEPT = 8192
 STDERR_SHOWN = 500
 MAX_UNREAD_BYTES = 64 * 2**20
 
+# Node's and Python's. They would crowd out the message.
+_STACK_FRAME = re.compile(r'^    at .*|^  File ".*(?:\n    .*)*', re.MULTILINE)
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_(CACHE|CONFIG|DATA)_HOME"
     r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
@@ -133,7 +135,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             )
         # Once it has served a call, its stderr may quote someone's arguments.
         tail = "" if self._called else redact(self._stderr.decode(errors="replace")).strip()
-        return f"{reason}: {' '.join(tail.split())[-STDERR_SHOWN:]}" if tail else reason
+        tail = " ".join(_STACK_FRAME.sub("", tail).split())[-STDERR_SHOWN:]
+        return f"{reason}: {tail}" if tail else reason
 
     async def close(self) -> None:
         if self._starting:

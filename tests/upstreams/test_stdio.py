@@ -76,6 +76,8 @@ async def test_floods_on_stdout_and_stderr_are_drained(front):
         ({"command": "npx -y thing"}, "put its arguments in `args`"),
         ({"command": "sh", "cwd": "nowhere"}, "nowhere, is not a folder"),
         (shell("echo 'API_KEY is not set' >&2; exit 2"), "exited with code 2: API_KEY is not set"),
+        (shell(r"printf 'No module\n    at load (a.js:1)\nBye' >&2; exit 1"), "code 1: No module Bye"),
+        (shell(r"""printf 'Trace\n  File "a"\n    f()\nOops' >&2; exit 1"""), "code 1: Trace Oops"),
         (shell("kill -9 $$"), "got signal 9"),
         (shell("exec sleep 60 >&-"), "closed its pipes"),
     ],
