@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Discriminator, Field, PrivateAttr, Tag, field_validator
+from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, field_validator
 
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
@@ -21,11 +21,25 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _redis_url(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("expected a URL that starts with redis://, rediss:// or unix://")
+    return url
+
+
+def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
+    if any("://" not in origin and origin not in ("*", "null") for origin in origins):
+        raise ValueError("an origin starts with its scheme, as in https://app.example.com")
+    return origins
+
+
 class ServerSettings(Settings):
     host: str = Field("127.0.0.1", description="The address to listen on; beyond loopback it needs `auth`.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     public_url: WebUrl | None = Field(None, description="Where clients reach the gateway.")
-    allowed_origins: Strings = Field((), description="Web origins that may call it, with CORS.")
+    allowed_origins: Annotated[Strings, AfterValidator(_origins)] = Field(
+        (), description="Web origins that may call it, with CORS."
+    )
     allowed_hosts: Strings = Field((), description="Host names besides loopback; checked only without auth.")
     state_dir: LocalPath = Field(
         Path(".toolway"), validate_default=True, description="Tokens, pins and callers' folders."
@@ -83,7 +97,9 @@ class Config(Settings):
         ]
         | None
     ) = Field(None, description="Who may connect; `none` opens a public address to anyone.")
-    redis: str | None = Field(None, pattern=r"^(rediss?|unix)://", description="State that replicas share.")
+    redis: Annotated[str, AfterValidator(_redis_url)] | None = Field(
+        None, description="State that replicas share."
+    )
     saved_results: SavedResultSettings = Field(SavedResultSettings(), description="Results that did not fit.")
     questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")

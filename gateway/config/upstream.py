@@ -42,6 +42,12 @@ def _header_value(value: str) -> str:
     return value
 
 
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[^=\x00]+", name):
+        raise ValueError("not a variable's name; write `NAME: value`")
+    return name
+
+
 class ToolOverride(Settings):
     name: Name | None = Field(None, description="A new name, which still takes the prefix.")
     description: str | None = Field(None, description="A new description.")
@@ -51,7 +57,7 @@ class UpstreamSettings(Settings):
     command: str | None = Field(None, min_length=1, description="The program of a stdio server.")
     args: tuple[AsTyped, ...] = Field((), description="Its arguments.")
     cwd: LocalPath = Field(Path(), validate_default=True, description="Its working folder.")
-    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], AsTyped] = Field(
+    env: dict[Annotated[str, AfterValidator(_variable_name)], AsTyped] = Field(
         {}, description="Its environment, besides a small base set."
     )
 

@@ -51,7 +51,7 @@ def _forms(form):
         return [each for branch in nested for each in _forms(branch)]
     if form == {"type": "string"}:
         return [{"type": ["string", "number", "boolean"]}]
-    if form.get("type") in ("integer", "number", "boolean") or form.keys() & {"enum", "const", "pattern"}:
+    if form.get("type") in ("integer", "number", "boolean") or form.keys() & {"enum", "const"}:
         return [form, {"$ref": "#/$defs/Variable"}]
     for inner in ("items", "additionalProperties"):
         if isinstance(form.get(inner), dict):
