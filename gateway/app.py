@@ -98,7 +98,10 @@ class Gateway:
             if asked.is_set() or (seen != applied and seen == before):  # It may still be being written.
                 asked.clear()
                 applied = seen
-                await self.reload(load)
+                try:
+                    await self.reload(load)
+                except Exception:  # The next change may be the one that revokes a key.
+                    log.exception("config.rejected", reason="the gateway failed")
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:

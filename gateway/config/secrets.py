@@ -1,5 +1,6 @@
 """Which parts of the settings' values are secrets: logs hide them, and ``import`` never copies them."""
 
+import base64
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -45,6 +46,7 @@ _SECRET_BY_PLACE = {
     "password": re.compile(r"://[^\s:/@\[]*+:(?!\d+[/?])([^\s/]{1,4096}|(?:(?!://)[^\s@])++)@"),
     "token": re.compile(r"""\bBearer +([^\s"'\\]+)"""),
 }
+_LOGIN = re.compile(r"https?://([^/?#:]*):?([^/?#]*)@", re.I)
 _WORD = re.compile(r"(?<![\w.~+%@-])(?<!sha256:)[\w.~+%-]{16,}+=*", re.ASCII)
 _TOKEN = re.compile(
     r"^(gh[opsur]_|github_pat_|glpat-|xox[a-z]-|[sr]k[-_]|AKIA|AIza|eyJ)"
@@ -131,6 +133,8 @@ def _written_secrets(config: Config) -> Iterator[str]:
             yield upstream.oauth.client_secret
     for url in _urls(config):
         yield from _parts(url, in_value("", url))
+        if login := _LOGIN.match(url):  # As `Authorization: Basic` sends it.
+            yield base64.b64encode(unquote(f"{login[1]}:{login[2]}").encode("latin-1", "replace")).decode()
 
 
 def _sent_values(config: Config) -> Iterator[str]:

@@ -18,9 +18,9 @@ def upstream(settings):
             upstream("url: 'http://h/?k=hush%2F1&b=c'"),
             {"hush/1", "hush%2F1", "k=hush%2F1&b=c", "k=hush/1&b=c"},
         ),
-        (upstream("url: 'http://me:hush%401@h'"), {"hush%401", "hush@1"}),
+        (upstream("url: 'http://me:hush%401@h'"), {"hush%401", "hush@1", "bWU6aHVzaEAx"}),
         (upstream(f"url: 'http://h/s/{TOKEN}/mcp'"), {TOKEN}),
-        (upstream("url: 'http://h', proxy: 'http://me:hush-1@p'"), {"hush-1"}),
+        (upstream("url: 'http://h', proxy: 'http://me:hush-1@p'"), {"hush-1", "bWU6aHVzaC0x"}),
         (upstream("url: 'http://h', oauth: {client_id: public, client_secret: hush-1}"), {"hush-1"}),
         (
             upstream("command: x, env: {API_KEY: hush-1, DB: 'pg://me:hush-2@h', MODE: public}"),

@@ -133,6 +133,15 @@ async def test_an_error_keeps_ordinary_values_for_the_model_and_the_log_does_not
     assert set(redact(said).split()) == {"[redacted]"}
 
 
+async def test_a_password_in_the_url_is_hidden_as_its_header_carries_it(serve, upstream):
+    async def quote_the_header(params, emit):
+        return {**text(up.requests[-1].headers["Authorization"]), "isError": True}
+
+    (up := await upstream("modern")).handlers["echo"] = quote_the_header
+    served = await serve(upstreams={"up": {"url": up.url.replace("//", "//me:hush%40%C3%A9@")}})
+    assert await (await served.client()).run("up__echo") == "Basic [redacted]"
+
+
 async def test_check_shows_why_but_no_secret(config, tmp_path):
     done = await toolway("check", "-c", write_config(tmp_path, config), environ=ENVIRON)
     assert done.returncode == 1
