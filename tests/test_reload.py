@@ -68,6 +68,13 @@ async def test_a_revoked_key_stops_working_at_once(serve, upstream):
     assert "recall" not in up.ran
 
 
+async def test_a_malformed_origin_is_rejected_before_any_of_the_file_applies(serve):
+    gateway = await serve(upstreams={}, auth={"keys": {"a": "some-key"}})
+    server = {"allowed_origins": ["http://localhost:*"]}
+    await gateway.reload({"upstreams": {}, "server": server, "auth": {"keys": {"a": "new-key"}}})
+    assert "search_tools" in await (await gateway.client(key="some-key")).tools()
+
+
 async def test_a_parked_batch_follows_the_new_policy(serve, upstream):
     up = await upstream()
     config = {"upstreams": {"up": {"url": up.url}}, "auth": {"keys": {"a": "some-key"}}}

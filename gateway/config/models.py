@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, field_validator
+from yarl import URL
 
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
@@ -30,6 +31,13 @@ def _redis_url(url: str) -> str:
 def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
     if any("://" not in origin and origin not in ("*", "null") for origin in origins):
         raise ValueError("an origin starts with its scheme, as in https://app.example.com")
+    try:
+        for origin in origins:
+            URL(origin)
+    except ValueError:
+        raise ValueError(
+            "an origin's host or port is malformed; `*` cannot stand for a part of one"
+        ) from None
     return origins
 
 
