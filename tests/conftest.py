@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 import uvloop
 
+from gateway.telemetry.logs import flush_logs
 from tests.support.client import LEGACY, MODERN
 from tests.support.mock import HttpMock
 from tests.support.running import in_process
@@ -14,6 +15,18 @@ from tests.support.running import in_process
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}  # As `toolway serve` runs.
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """A thread writes the log, so it must catch up before pytest stops capturing."""
+    try:
+        return (yield)
+    finally:
+        flush_logs()
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(params=[LEGACY, MODERN])
