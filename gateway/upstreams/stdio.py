@@ -55,6 +55,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
         self._called = False
+        self._loop = asyncio.get_running_loop()
+        self._unsent: list[bytes] = []
 
     async def open(self) -> None:
         settings, environment = self._settings, _environment(self._settings)
@@ -68,7 +70,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             hint = "; put its arguments in `args`" if " " in command else ""
             raise Unavailable(f"the command `{command}` was not found, or cannot be run{hint}")
         self._starting = asyncio.create_task(
-            asyncio.get_running_loop().subprocess_exec(
+            self._loop.subprocess_exec(
                 lambda: self,
                 program,
                 *settings.args,
@@ -96,7 +98,15 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             raise Unavailable("its process has stopped reading")
         if pending and pending.caller:
             self._called = True
-        self._stdin.write(one_line(message) + b"\n")
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += one_line(message), b"\n"
+
+    def _flush(self) -> None:
+        """Waking the child is the dearest part of a call, so one turn's messages share one write."""
+        unsent, self._unsent = self._unsent, []
+        if not self._stdin.is_closing():
+            self._stdin.write(b"".join(unsent))
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:
@@ -123,7 +133,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._report_end(after=0.02)  # Its last output may still be in the pipes.
 
     def _report_end(self, after: float) -> None:
-        asyncio.get_running_loop().call_later(after, lambda: self.receiver.lost(self._why_it_ended()))
+        self._loop.call_later(after, lambda: self.receiver.lost(self._why_it_ended()))
 
     def _why_it_ended(self) -> str:
         code = self._process.get_returncode() if self._process else None
@@ -144,6 +154,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         if self._process is None:
             return
         try:
+            self._flush()
             self._stdin.close()
             await self._exits()
             if self._signal(signal.SIGTERM):
