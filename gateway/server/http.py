@@ -7,6 +7,7 @@ from aiohttp import web
 
 from gateway.access.errors import Forbidden, IssuerUnavailable, Unauthorized
 from gateway.access.identity import Gatekeeper
+from gateway.alarms import Alarms
 from gateway.config import Config
 from gateway.config.endpoint import MIN_OUTPUT_BYTES
 from gateway.protocol import errors
@@ -40,6 +41,7 @@ class HttpFront:
         self._dispatcher, self._gatekeeper, self._activity = dispatcher, gatekeeper, activity
         self._pages = {"metrics": self._metrics, ".well-known": self._metadata, **pages}
         self._replies: dict[object, HttpReply] = {}
+        self._alarms = Alarms()
 
     def configure(self, config: Config) -> None:
         self._config, self._guard, self._paths = config, Guard(config), Paths(config)
@@ -103,7 +105,7 @@ class HttpFront:
             raise Unauthorized("Access was withdrawn while the request was arriving.")
         if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
             headers["Connection"] = "close"
-        reply = self._replies[request.protocol] = HttpReply(request, headers)
+        reply = self._replies[request.protocol] = HttpReply(request, headers, self._alarms)
         reply.closed = request.transport is None
         try:
             if received is None:

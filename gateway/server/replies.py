@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from gateway.alarms import Alarms
 from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, encode, one_line
 from gateway.protocol.framing import KEEP_ALIVE, sse_event
@@ -26,12 +27,12 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 class HttpReply(Sink):
-    def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
+    def __init__(self, request: web.BaseRequest, headers: dict[str, str], alarms: Alarms) -> None:
         super().__init__()
         self.session = request.headers.get(mcp.SESSION)
-        self._request, self._headers = request, headers
+        self._request, self._headers, self._alarms = request, headers, alarms
         self._writer: asyncio.Task[web.StreamResponse] | None = None
-        self._timer = asyncio.get_running_loop().call_later(STREAM_AFTER, self.start_stream)
+        alarms.set(self.start_stream, STREAM_AFTER)
 
     def begin_session(self, session: str) -> None:
         self._headers[mcp.SESSION] = session
@@ -67,7 +68,7 @@ class HttpReply(Sink):
         return response
 
     async def finish(self, answer: Answer) -> web.StreamResponse:
-        self._timer.cancel()
+        self._alarms.clear(self.start_stream)
         if answer.message is None and answer.status == 200:
             self.start_stream()  # A cancelled request gets a stream that ends with no response.
         self.closed = True
@@ -84,7 +85,7 @@ class HttpReply(Sink):
         return await self._writer
 
     def abandon(self) -> None:
-        self._timer.cancel()
+        self._alarms.clear(self.start_stream)
         self.closed = True
         if self._writer:
             self._writer.cancel()

@@ -1,6 +1,7 @@
 """A caller's request on a link, in the form that the link's era needs."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from gateway.upstreams.transport import NO_HEADERS, OnProgress
 
 MAX_ROUNDS = 20
 RESUMING = ("requestState", "inputResponses")
+_IS_PARAM = re.compile(PARAM, re.IGNORECASE).match
 
 
 @dataclass(slots=True)
@@ -109,9 +111,8 @@ def _headers(link: Link, request: Request) -> Mapping[str, str]:
     headers = {name: received[name] for name in link.settings.forward_headers if name in received}
     if link.modern and request.method == "tools/call":
         if request.direct and request.caller.modern:
-            ours = {name.lower() for name in request.marks}
-            for name in received:
-                if name[: len(PARAM)].title() == PARAM and name.lower() not in ours:
+            for name in filter(_IS_PARAM, received):  # Marks that the gateway does not know go on as they are.
+                if name.lower() not in map(str.lower, request.marks):
                     headers[name] = received[name]
         if request.marks:
             headers |= param_headers(request.marks, request.params.get("arguments"))

@@ -10,6 +10,7 @@ from contextlib import suppress
 import structlog
 from msgspec import Raw
 
+from gateway.alarms import Alarms
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import errors, messages
 from gateway.protocol.caller import Caller
@@ -51,6 +52,8 @@ class Link:
         self.tasks, self._cancellations = Tasks(), Tasks()
         self.questions = OpenQuestions(settings, self.tasks, self.post, self._restart_timer)
         self._loop = asyncio.get_running_loop()
+        self._alarms = Alarms()
+        self._longest_request = max(MAX_REQUEST_SECONDS, settings.timeout)
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
@@ -79,24 +82,25 @@ class Link:
         request_id = next(self._ids)
         if on_progress:
             params["_meta"]["progressToken"] = request_id
-        timer = asyncio.timeout_at(self._deadline(caller))
-        pending = Pending(request_id, self._loop.create_future(), timer, caller, on_progress, on_acknowledged)
+        task = asyncio.current_task(self._loop)
+        assert task
+        pending = Pending(request_id, self._loop.create_future(), task, caller, on_progress, on_acknowledged)
         self._pending[request_id] = pending
+        self._restart_timer(pending)
         try:
-            async with timer:
-                await self.transport.send(messages.request(request_id, method, params), headers, pending)
-                outcome = await pending.reply
+            await self.transport.send(messages.request(request_id, method, params), headers, pending)
+            outcome = await pending.reply
         except RpcError as error:
             outcome = error
-        except TimeoutError:
-            self.silent = True
-            self._abandon(pending)
-            raise OutcomeUnknown(self._why_it_timed_out(caller)) from None
         except asyncio.CancelledError:
-            self._abandon(pending)
-            raise
+            if not (caller and pending.timed_out) or task.uncancel():
+                self._abandon(pending)
+                raise
+            self.silent = True
+            outcome = OutcomeUnknown(self._why_it_timed_out(caller))
         finally:
             del self._pending[request_id]
+            self._alarms.clear(pending.time_out)
             if pending.questions:
                 self.questions.drop(pending)
         if not isinstance(outcome, RpcError):
@@ -112,20 +116,20 @@ class Link:
             outcome = errors.version_refused(outcome)
         raise outcome
 
-    def _deadline(self, caller: Caller | None) -> float | None:
-        if caller is None:
-            return None
-        timeout = self.settings.timeout
-        return min(self._loop.time() + timeout, caller.started + max(MAX_REQUEST_SECONDS, timeout))
+    def _seconds_left(self, caller: Caller) -> float:
+        """Of the whole request."""
+        return caller.started + self._longest_request - self._loop.time()
 
-    def _why_it_timed_out(self, caller: Caller | None) -> str:
-        if (self._deadline(caller) or 0) <= self._loop.time() + 0.01:
-            return f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.settings.timeout):g} s"
+    def _why_it_timed_out(self, caller: Caller) -> str:
+        if self._seconds_left(caller) <= 0.01:
+            return f"the request reached its limit of {self._longest_request:g} s"
         return f"it timed out after {self.settings.timeout:g} s of silence"
 
     def _restart_timer(self, pending: Pending) -> None:
-        if pending.id in self._pending and not pending.timer.expired():
-            pending.timer.reschedule(None if pending.questions else self._deadline(pending.caller))
+        if pending.questions:
+            self._alarms.clear(pending.time_out)
+        elif pending.caller and pending.id in self._pending and not pending.timed_out:
+            self._alarms.set(pending.time_out, min(self.settings.timeout, self._seconds_left(pending.caller)))
 
     def _abandon(self, pending: Pending) -> None:
         if caller := pending.caller:

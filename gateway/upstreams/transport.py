@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
@@ -21,11 +21,16 @@ class Pending:
 
     id: int
     reply: asyncio.Future[Json | RpcError]
-    timer: asyncio.Timeout
+    task: asyncio.Task[Any]
     caller: Caller | None = None
     on_progress: OnProgress | None = None
     on_acknowledged: Callable[[], None] | None = None
     questions: int = 0  # Those that are waiting for the user.
+    timed_out: bool = False
+
+    def time_out(self) -> None:
+        self.timed_out = True
+        self.task.cancel()
 
     def settle(self, outcome: Json | RpcError) -> None:
         if not self.reply.done():
