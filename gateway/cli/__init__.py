@@ -1,5 +1,6 @@
 """The command line. Each command is the function ``command`` of its own module."""
 
+import gc
 import keyword
 import sys
 from importlib import import_module
@@ -38,6 +39,7 @@ def _toolway(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # The default of 700 collects a hundred times while modules load.
     # Pretty tracebacks would show local variables, and with them secrets.
     # Rich help would show each switch as if it took a value.
     app = typer.Typer(

@@ -91,7 +91,6 @@ async def _serve(
     loop.add_signal_handler(signal.SIGHUP, reload.set)
     # What was imported lives for ever; the collector need not walk it again and again.
     gc.freeze()
-    gc.set_threshold(20_000)
     watching = Tasks()
     try:
         async with Gateway(config) as gateway:

@@ -19,20 +19,27 @@ class Step(NamedTuple):
 
 def plan(arguments: Any, max_calls: int) -> list[Step]:
     """Raises ``InvalidInput``."""
-    steps, compiled, characters = [], set(), 0
-    for index, call in enumerate(Batch.read(arguments, max_calls=max_calls).calls):
-        references = list(references_in(call.arguments))
+    steps: list[Step] = []
+    compiled: set[str] = set()
+    for call in Batch.read(arguments, max_calls=max_calls).calls:
+        step = Step(call.name, call.arguments or {}, call.select, references_in(call.arguments or {}))
         try:
-            check_references(references, index)
-            for expression in [call.select, *(each.get("select") for each in references)]:
-                if expression and expression not in compiled:
-                    compile_select(expression)
-                    compiled.add(expression)
-                    if (characters := characters + len(expression)) > MAX_SELECT_CHARACTERS:
-                        raise ValueError(f"the batch's selects pass {MAX_SELECT_CHARACTERS} characters")
+            if step.select or step.references:
+                check_references(step.references, len(steps))
+                _compile_selects(step, compiled)
         except SelectError as error:
-            raise InvalidInput(f"calls.{index}: the select {error}", Batch.shape) from None
+            raise InvalidInput(f"calls.{len(steps)}: the select {error}", Batch.shape) from None
         except ValueError as error:
-            raise InvalidInput(f"calls.{index}: {error}", Batch.shape) from None
-        steps.append(Step(call.name, call.arguments or {}, call.select, references))
+            raise InvalidInput(f"calls.{len(steps)}: {error}", Batch.shape) from None
+        steps.append(step)
     return steps
+
+
+def _compile_selects(step: Step, compiled: set[str]) -> None:
+    expressions = filter(None, [step.select, *(each.get("select") for each in step.references)])
+    new = [each for each in dict.fromkeys(expressions) if each not in compiled]
+    compiled.update(new)
+    if sum(map(len, compiled)) > MAX_SELECT_CHARACTERS:
+        raise ValueError(f"the batch's selects pass {MAX_SELECT_CHARACTERS} characters")
+    for expression in new:
+        compile_select(expression)

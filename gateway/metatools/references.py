@@ -1,6 +1,6 @@
 """``{"$result": 0, "select": "..."}``: an argument that comes from an earlier call of the batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gateway.metatools.results import Result
@@ -12,14 +12,17 @@ KEY = "$result"
 MAX_REFERENCES = 1000
 MAX_REFERENCED_BYTES = 64 * 2**20
 
+_CONTAINERS = (dict, list)
 
-def references_in(value: Any) -> Iterator[Json]:
+
+def references_in(value: Json | list[Any]) -> list[Json]:
     if type(value) is dict and KEY in value:
-        yield value
-    elif type(value) in (dict, list):
-        for each in value.values() if type(value) is dict else value:
-            if type(each) in (dict, list):
-                yield from references_in(each)
+        return [value]
+    found = []
+    for each in value.values() if type(value) is dict else value:
+        if isinstance(each, _CONTAINERS):
+            found += references_in(each)
+    return found
 
 
 def check_references(references: list[Json], earlier_calls: int) -> None:

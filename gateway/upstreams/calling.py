@@ -111,7 +111,9 @@ def _headers(link: Link, request: Request) -> Mapping[str, str]:
     headers = {name: received[name] for name in link.settings.forward_headers if name in received}
     if link.modern and request.method == "tools/call":
         if request.direct and request.caller.modern:
-            for name in filter(_IS_PARAM, received):  # Marks that the gateway does not know go on as they are.
+            for name in filter(
+                _IS_PARAM, received
+            ):  # Marks that the gateway does not know go on as they are.
                 if name.lower() not in map(str.lower, request.marks):
                     headers[name] = received[name]
         if request.marks:

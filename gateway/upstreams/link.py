@@ -53,7 +53,6 @@ class Link:
         self.questions = OpenQuestions(settings, self.tasks, self.post, self._restart_timer)
         self._loop = asyncio.get_running_loop()
         self._alarms = Alarms()
-        self._longest_request = max(MAX_REQUEST_SECONDS, settings.timeout)
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
@@ -118,11 +117,11 @@ class Link:
 
     def _seconds_left(self, caller: Caller) -> float:
         """Of the whole request."""
-        return caller.started + self._longest_request - self._loop.time()
+        return caller.started + max(MAX_REQUEST_SECONDS, self.settings.timeout) - self._loop.time()
 
     def _why_it_timed_out(self, caller: Caller) -> str:
         if self._seconds_left(caller) <= 0.01:
-            return f"the request reached its limit of {self._longest_request:g} s"
+            return f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.settings.timeout):g} s"
         return f"it timed out after {self.settings.timeout:g} s of silence"
 
     def _restart_timer(self, pending: Pending) -> None:
