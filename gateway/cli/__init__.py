@@ -1,6 +1,7 @@
 """The command line. Each command is the function ``command`` of its own module."""
 
 import gc
+import io
 import keyword
 import sys
 from importlib import import_module
@@ -40,6 +41,8 @@ def _toolway(
 
 def main() -> None:
     gc.set_threshold(20_000)  # The default of 700 collects a hundred times while modules load.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may not fit the locale's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Pretty tracebacks would show local variables, and with them secrets.
     # Rich help would show each switch as if it took a value.
     app = typer.Typer(

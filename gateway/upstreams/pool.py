@@ -13,7 +13,8 @@ from gateway.protocol.caller import Scope
 from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.upstreams.filling import filled, values_for
-from gateway.upstreams.source import Source, Surroundings, at_capacity
+from gateway.upstreams.lister import Surroundings
+from gateway.upstreams.source import Source, at_capacity
 
 SWEEP_INTERVAL = 0.5
 MAX_RESETS = 10_000

@@ -12,7 +12,7 @@ from gateway import __version__
 from gateway.cli import COMMANDS
 from tests.support import mock
 from tests.support.commands import command, run
-from tests.support.running import as_process, eventually, free_port, write_config
+from tests.support.running import as_process, eventually, free_port, toolway, write_config
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -222,3 +222,9 @@ async def test_call_names_a_mistake(configure, arguments, message):
     ran = await command("call", *arguments)
     assert ran.code == 1
     assert message in ran.out + ran.err
+
+
+async def test_a_name_that_the_locale_cannot_show_is_escaped(configure):
+    configure({"exclude": "café"})
+    ran = await toolway("check", environ={"PYTHONIOENCODING": "ascii"})
+    assert (ran.returncode, '"caf\\xe9" in `exclude`' in ran.stdout) == (0, True)

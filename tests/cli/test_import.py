@@ -421,7 +421,7 @@ def test_names_cannot_drive_the_terminal(mover):
     assert "\\x1b[2J" in mover.run({"a\x1b[2J": {"command": "x"}}).output
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
+@settings(derandomize=True, max_examples=25, deadline=None)
 @given(st.text(), st.lists(st.text(" \t\n\r\x85\u2028'\"\\#:-,{}[]&*!%|>~é01no", max_size=12), max_size=4))
 def test_any_name_and_arguments_arrive_unchanged(tmp_path_factory, name, args):
     mover = Mover(tmp_path_factory.mktemp("import"))

@@ -7,7 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import changes, source
+from gateway.upstreams import changes, lister
 from tests.support.client import listening
 from tests.support.mock import HANG_UP, Failure, tool
 from tests.support.running import eventually
@@ -66,7 +66,7 @@ async def test_an_unannounced_tool_appears_at_the_next_poll(front, upstream, era
 async def test_a_server_that_announces_on_every_list_is_listed_ever_more_rarely(
     front, upstream, changing, monkeypatch
 ):
-    monkeypatch.setattr(source, "MIN_PAUSE", 0.01)
+    monkeypatch.setattr(lister, "MIN_PAUSE", 0.01)
     times = []
 
     async def noisy(params, emit):
