@@ -3,8 +3,7 @@
 import asyncio
 import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self
 
 import structlog
@@ -13,6 +12,7 @@ from aiohttp import web
 from gateway.access.identity import Gatekeeper
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
+from gateway.config.watch import Watch
 from gateway.protocol.caller import Scope
 from gateway.routing.router import Router
 from gateway.server.dispatcher import Dispatcher
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
 log = structlog.get_logger()
-
-WATCH_INTERVAL = 0.5
 
 
 class Gateway:
@@ -87,21 +85,15 @@ class Gateway:
         self._apply(config, pins)
         log.info("config.reloaded")
 
-    async def follow(self, path: Path, load: Callable[[], Config], asked: asyncio.Event) -> None:
-        """Reload when ``asked``, and when the config or the pins change, however the file was replaced."""
-        applied = seen = _stamps(path, pin_file(self.config))
+    async def follow(self, watch: Watch, load: Callable[[], Config]) -> None:
+        """Reload when the config or the pins change."""
+        watch.add(pin_file(self.config))
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(WATCH_INTERVAL if seen == applied else WATCH_INTERVAL / 5):
-                    await asked.wait()
-            before, seen = seen, _stamps(path, pin_file(self.config))
-            if asked.is_set() or (seen != applied and seen == before):  # It may still be being written.
-                asked.clear()
-                applied = seen
-                try:
-                    await self.reload(load)
-                except Exception:  # The next change may be the one that revokes a key.
-                    log.exception("config.rejected", reason="the gateway failed")
+            await watch.change()
+            try:
+                await self.reload(load)
+            except Exception:  # The next change may be the one that revokes a key.
+                log.exception("config.rejected", reason="the gateway failed")
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:
@@ -173,14 +165,3 @@ def _fixed_at_start(config: Config) -> dict[str, object]:
         "server.state_dir": config.server.state_dir,
         "telemetry.traces": config.telemetry.traces,
     }
-
-
-def _stamps(*paths: Path) -> list[object]:
-    stamps: list[object] = []
-    for path in paths:
-        try:
-            status = path.stat()
-            stamps.append((status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size))
-        except OSError:
-            stamps.append(None)
-    return stamps

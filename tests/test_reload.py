@@ -120,6 +120,22 @@ async def test_a_call_that_waits_for_its_upstream_follows_the_new_policy(serve, 
     assert {"tools/call", "prompts/get", "resources/read"}.isdisjoint(each["method"] for each in up.received)
 
 
+async def test_a_search_that_waits_for_its_upstream_follows_the_new_policy(serve, upstream):
+    up, started = await upstream("modern"), asyncio.Event()
+
+    async def start_late(request, message):
+        await started.wait()
+
+    up.intercept = start_late
+    config = {"upstreams": {"up": {"url": up.url, "include": ["echo", "recall"]}}}
+    gateway = await serve({**config, "auth": {"keys": {"a": "some-key"}}})
+    found = asyncio.create_task((await gateway.client(key="some-key")).found())
+    await eventually(lambda: next(gateway.gateway.pool.sources()).awaited)
+    await gateway.reload({**config, "auth": {"keys": {"a": {"key": "some-key", "deny": "up/echo"}}}})
+    started.set()
+    assert await found == ["up__recall"]
+
+
 async def test_the_command_follows_its_file_and_drains_on_sigterm(tmp_path, upstream, http):
     up = await upstream("modern")
 

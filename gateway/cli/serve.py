@@ -7,7 +7,6 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import structlog
@@ -17,6 +16,7 @@ from gateway.app import Gateway
 from gateway.cli import options
 from gateway.cli.running import identity_of, run
 from gateway.config import Config, ConfigError, load_config
+from gateway.config.watch import Watch
 from gateway.protocol.caller import Scope
 from gateway.server.listener import bind
 from gateway.tasks import Tasks
@@ -39,17 +39,18 @@ def command(
         options.fail("--endpoint, --key and --param go with --stdio")
     if stdio:
         host, port = "127.0.0.1", 0  # It listens nowhere, so the file's address does not matter.
+    watch = Watch(path)
     config = options.load(path, host=host, port=port)
     load = partial(load_config, path, host=host, port=port)
     configure_logs(config.telemetry.log_level, config.telemetry.log_format)
     if stdio:
         name = options.pick_endpoint(config, endpoint, values := options.route_values(params))
         options.endpoint_path(config, name, values)
-        run(_serve(path, config, load, partial(_on_stdio, name, key, values)))
+        run(_serve(watch, config, load, partial(_on_stdio, name, key, values)))
         return
     with _listen(config) as listening:
         bound = partial(_bound, config, listening.getsockname()[1])
-        run(_serve(path, bound(config), lambda: bound(load()), partial(_on_http, listening)))
+        run(_serve(watch, bound(config), lambda: bound(load()), partial(_on_http, listening)))
 
 
 def _bound(first: Config, port: int, config: Config) -> Config:
@@ -73,13 +74,13 @@ def _listen(config: Config) -> socket.socket:
 
 
 async def _serve(
-    path: Path,
+    watch: Watch,
     config: Config,
     load: Callable[[], Config],
     front: Callable[[Gateway, asyncio.Event], Coroutine[Any, Any, None]],
 ) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    stop, reload = asyncio.Event(), asyncio.Event()
+    stop = asyncio.Event()
 
     def on_stop() -> None:
         if stop.is_set() and task:
@@ -88,13 +89,13 @@ async def _serve(
 
     loop.add_signal_handler(signal.SIGTERM, on_stop)
     loop.add_signal_handler(signal.SIGINT, on_stop)
-    loop.add_signal_handler(signal.SIGHUP, reload.set)
+    loop.add_signal_handler(signal.SIGHUP, watch.asked.set)
     # What was imported lives for ever; the collector need not walk it again and again.
     gc.freeze()
     watching = Tasks()
     try:
         async with Gateway(config) as gateway:
-            watching.spawn(gateway.follow(path, load, reload))
+            watching.spawn(gateway.follow(watch, load))
             try:
                 await front(gateway, stop)
             finally:

@@ -87,9 +87,12 @@ class Router:
                 params.get("arguments")
             )
         self.activity.searches.inc()
-        return await search_tools(
-            params.get("arguments"), view, caller.scope.byte_limit(view.settings.max_output_bytes)
-        )
+        while True:
+            limit = caller.scope.byte_limit(view.settings.max_output_bytes)
+            found = await search_tools(params.get("arguments"), view, limit)
+            if view.config is self.config:  # A reload while it waited may have hidden some of these.
+                return found
+            view = self.views.of(caller.scope)
 
     async def _list_tools(self, caller: Caller, params: Json) -> Json:
         exposing = [name for name, each in self.config.upstreams.items() if each.expose]
