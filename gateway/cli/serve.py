@@ -5,6 +5,7 @@ import errno
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any
@@ -92,6 +93,8 @@ async def _serve(
     loop.add_signal_handler(signal.SIGHUP, watch.asked.set)
     # What was imported lives for ever; the collector need not walk it again and again.
     gc.freeze()
+    # While a thread indexes or selects, the event loop waits this long for the interpreter at each event.
+    sys.setswitchinterval(0.0005)
     watching = Tasks()
     try:
         async with Gateway(config) as gateway:

@@ -1,5 +1,6 @@
 """What the gateway has been doing: one audit event a call, the metrics, and the console's recent calls."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -39,7 +40,8 @@ class Activity:
     def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]]) -> None:
         self.started_at = time.time()
         self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
-        self._upstreams_up = upstreams_up
+        self._unwritten: list[CallRecord] = []
+        self._loop, self._upstreams_up = asyncio.get_running_loop(), upstreams_up
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -77,19 +79,27 @@ class Activity:
         outcome: Outcome,
         seconds: float,
     ) -> None:
+        """The work is done after the call's answer has been sent."""
+        if not self._unwritten:
+            self._loop.call_soon(self._write)
         ms = round(seconds * 1000, 2)
-        self.recent.append(CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms))
-        self._seconds_of(upstream, outcome).observe(seconds)
-        self._log.info(
-            "call",
-            caller=caller,
-            endpoint=endpoint,
-            upstream=upstream,
-            method=method,
-            name=name,
-            outcome=outcome,
-            ms=ms,
-        )
+        self._unwritten.append(CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms))
+
+    def _write(self) -> None:
+        calls, self._unwritten = self._unwritten, []
+        self.recent += calls
+        for _, caller, endpoint, upstream, method, name, outcome, ms in calls:
+            self._seconds_of(upstream, outcome).observe(ms / 1000)
+            self._log.info(
+                "call",
+                caller=caller,
+                endpoint=endpoint,
+                upstream=upstream,
+                method=method,
+                name=name,
+                outcome=outcome,
+                ms=ms,
+            )
 
     def totals(self) -> dict[str, int]:
         """The counts since the start, over all upstreams."""

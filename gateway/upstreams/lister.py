@@ -42,6 +42,7 @@ class Surroundings:
     store: Store
     state_dir: Path
     shape: partial[Listing]  # From settings and an offer.
+    shaping: asyncio.Lock  # Several threads at once would only starve the event loop.
     on_change: Callable[[Any], None]  # It is given the source.
     # The links, by source and owner, that lost their state without their owner having been told.
     resets: dict[tuple[object, str], None]
@@ -155,7 +156,8 @@ class Lister:
         shape = None
         while shape is not self._around.shape:
             shape = self._around.shape
-            listing = await asyncio.to_thread(shape, self.settings, offer)
+            async with self._around.shaping:
+                listing = await asyncio.to_thread(shape, self.settings, offer)
         self.listing = listing
         for tool in listing.withheld[:20]:
             log.warning("tool.withheld", upstream=self.name, tool=tool.name[:100], reason=tool.reason[:100])

@@ -52,6 +52,7 @@ class Pool:
         self._store = store
         self._upstreams: dict[str, _Upstream] = {}
         self._retiring: set[Source] = set()
+        self._shaping = asyncio.Lock()
         self._tasks = Tasks()
         self._sweeper = self._tasks.spawn(self._sweep())
 
@@ -69,7 +70,7 @@ class Pool:
                     self._reshape(upstream)
                 continue
             resets = before[name].around.resets if name in before else {}
-            around = Surroundings(self._store, self._state_dir, shape, self._changed, resets)
+            around = Surroundings(self._store, self._state_dir, shape, self._shaping, self._changed, resets)
             upstream = self._upstreams[name] = _Upstream(settings, isolated, around)
             if not settings.blanks:
                 upstream.sources[()] = Source(name, (), settings, None if isolated else "", around)
