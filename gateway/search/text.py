@@ -6,7 +6,7 @@ import re
 import unicodedata
 from itertools import chain
 
-import Stemmer  # type: ignore[import-not-found]
+import snowballstemmer  # type: ignore[import-untyped]
 
 from gateway.search.cjk import ENGLISH
 
@@ -48,7 +48,7 @@ def words(text: str) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def stem(word: str) -> str:
-    found: str = Stemmer.Stemmer("english", 0).stemWord(word)  # Threads cannot share a stemmer.
+    found: str = snowballstemmer.stemmer("english").stemWord(word)  # Threads cannot share a stemmer.
     return found
 
 
