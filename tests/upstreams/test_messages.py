@@ -85,6 +85,14 @@ async def test_five_megabytes_fit_on_one_line(front, kind):
     assert await up.text("say", lines=[[TEXT, ["x", 5_000_000], '"}]}}']]) == "x" * 5_000_000
 
 
+async def test_a_result_that_is_too_deep_to_skip_over_fails_its_call_alone(front, kind):
+    up = await front(kind)
+    assert "nested too deeply" in await up.text(
+        "say", lines=[[RESULT, '{"a":', *nested(10**6), "}}"]], wait=True
+    )
+    assert await up.text("echo", text="next") == "next"
+
+
 async def test_an_unreadable_answer_fails_its_call_at_once_and_no_other(front, kind):
     up = await front(kind, max_message_bytes=100_000)
     other = asyncio.create_task(up.client.call("hold", progressToken=1))
@@ -93,7 +101,6 @@ async def test_an_unreadable_answer_fails_its_call_at_once_and_no_other(front, k
     for line, cause in [
         ([TEXT, ["x", 100_000], '"}]}}'], "larger than `max_message_bytes` (100000)"),
         (id_last, "larger than `max_message_bytes` (100000)"),
-        ([RESULT, '{"a":', *nested(40_000), "}}"], "nested too deeply"),
         (['{"jsonrpc":"2.0","id":$ID,"error":{"data":', *nested(500), "}}"], "nested too deeply"),
         (TEXT + "cut", "truncated"),
         (RESULT + "5}", "Expected `object"),
