@@ -1,23 +1,29 @@
 """The `hybrid` ranker: scores every tool by shared words and by meaning, then reads the best closely."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gateway.search.interface import Document, Index
 from gateway.search.keyword import KeywordIndex
-from gateway.search.lexicon import Flags, Lexicon, Visible
+from gateway.search.lexicon import Lexicon, Visible
 from gateway.search.model import TEXT_LENGTH, UNRELATED, WORD_LENGTH, Floats, directions, relatedness, scaled
 from gateway.search.pins import Pins
 from gateway.search.query import Term, terms
-from gateway.search.segment import HybridSegment, prepare
+from gateway.search.segment import HybridSegment, Ints, prepare
 
 _READ_CLOSELY = 32  # tools
 _SERVER = 1.2
 _COVERAGE = 0.6
 _PIN = 100  # more than any score
 _CONVINCING = 0.25  # the cosine that a tool needs when no tool shares a word with the query
+
+
+class _Mask(NamedTuple):
+    visible: Visible
+    server_sizes: Ints  # how many of each server's tools are visible, but at least 1
 
 
 class HybridIndex:
@@ -28,20 +34,25 @@ class HybridIndex:
         self._server_sizes = np.array([len(segment.names) for segment in segments])
         self._server_starts = np.cumsum(self._server_sizes) - self._server_sizes
 
-    def mask(self, visible: Sequence[bool]) -> Visible:
-        return self._lexicon.visible(np.array(visible, np.bool_))
+    def mask(self, visible: Sequence[bool]) -> _Mask:
+        tools = np.array(visible, np.bool_)
+        sizes = np.add.reduceat(tools, self._server_starts, dtype=np.int32)
+        return _Mask(self._lexicon.visible(tools), np.maximum(sizes, 1))
 
-    def rank(self, query: str, mask: Visible, count: int) -> list[int]:
-        if not mask.tools.any():
+    def rank(self, query: str, mask: _Mask, count: int) -> list[int]:
+        visible = mask.visible
+        if not visible.tools.any():
             return []
-        wanted = terms(query, self._lexicon, mask)
-        scores = self._scores(wanted, mask.tools) if wanted else np.full(len(mask.tools), -np.inf, np.float32)
-        for tool, closeness in self._pins.find(query, mask.tools).items():
+        scores, best = np.zeros(len(visible.tools), np.float32), []
+        if wanted := terms(query, self._lexicon, visible):
+            scores, best = self._scores(wanted, mask, count)
+        for tool, closeness in (pinned := self._pins.find(query, visible.tools)).items():
             scores[tool] = max(scores[tool], 0) + _PIN * closeness
-        return [int(tool) for tool in _best(scores, count)]
+        return sorted({*best, *pinned}, key=lambda tool: (-scores.item(tool), tool))[:count]
 
-    def _scores(self, wanted: list[Term], visible: Flags) -> Floats:
-        """Minus infinity for a tool that is not to be listed."""
+    def _scores(self, wanted: list[Term], mask: _Mask, count: int) -> tuple[Floats, list[int]]:
+        """Every tool's score, and some tools among which are the best `count`."""
+        visible = mask.visible.tools
         stress, weight, rarity = np.array([(term.stress, term.word.weight, term.rarity) for term in wanted]).T
         shares = stress * np.sqrt(weight + 1) * rarity
         shares = (shares / (shares**1.5).sum() ** (1 / 1.5)).astype(np.float32)
@@ -55,22 +66,21 @@ class HybridIndex:
             listed = (shared > 0) | (cosines > UNRELATED)
         else:
             listed = (cosines > _CONVINCING) & any(not term.word.is_gibberish for term in wanted)
-        scores = np.where(listed, shared + cosines + _SERVER * self._server_means(cosines, visible), -np.inf)
+        scores = np.where(listed, shared + cosines + _SERVER * self._server_means(cosines, mask), -np.inf)
 
         # No gain is negative, so the tools that are read closely stay ahead of the rest.
-        best = _best(scores, _READ_CLOSELY)
+        best = (leading := _best(scores, max(count, _READ_CLOSELY)))[:_READ_CLOSELY]
         like = self._lexicon.likeness(best, meanings)
         whole_tool = relatedness(meanings @ self._vectors[best].T / (WORD_LENGTH * TEXT_LENGTH))
         gains = np.maximum(like.nearest_word - impacts[:, best], 0) + whole_tool
         # The cube keeps the last gain for a query that is nearly the whole name: "pull request list".
         scores[best] += (shares[:, None] * gains).sum(axis=0) + _COVERAGE * like.coverage + like.name**3
-        return scores
+        return scores, leading.tolist()
 
-    def _server_means(self, cosines: Floats, visible: Flags) -> Floats:
+    def _server_means(self, cosines: Floats, mask: _Mask) -> Floats:
         """For each tool, how near its whole server is to the query."""
-        sums = np.add.reduceat(cosines, self._server_starts, dtype=np.float64)
-        sizes = np.add.reduceat(visible, self._server_starts, dtype=np.int32)
-        return np.repeat((sums / np.maximum(sizes, 1)).astype(np.float32), self._server_sizes)
+        sums = np.add.reduceat(cosines.astype(np.float64), self._server_starts)
+        return np.repeat((sums / mask.server_sizes).astype(np.float32), self._server_sizes)
 
 
 def _best(scores: Floats, count: int) -> NDArray[np.intp]:
