@@ -43,7 +43,8 @@ class HybridIndex:
         visible = mask.visible
         if not visible.tools.any():
             return []
-        scores, best = np.zeros(len(visible.tools), np.float32), []
+        scores = np.zeros(len(visible.tools), np.float32)
+        best: list[int] = []
         if wanted := terms(query, self._lexicon, visible):
             scores, best = self._scores(wanted, mask, count)
         for tool, closeness in (pinned := self._pins.find(query, visible.tools)).items():

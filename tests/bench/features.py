@@ -15,6 +15,7 @@ import statistics
 import subprocess
 import time
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import uvloop
@@ -23,13 +24,14 @@ from msgspec.json import decode
 
 from tests.bench.calls import echo, mock_target
 from tests.bench.catalogs import mock_with, prefixes, toolway_with, until_found
-from tests.bench.clients import expect, over_stdio
+from tests.bench.clients import HttpClient, expect, http_session, over_stdio
 from tests.bench.commands import Failures, parser_for
-from tests.bench.contenders import STDIO_MOCK, TOOLWAY, TOOLWAY_COMMAND, mock_config, write_config
+from tests.bench.contenders import STDIO_MOCK, TOOLWAY, TOOLWAY_COMMAND, mock_config, serving, write_config
 from tests.bench.model import Model, step
 from tests.bench.processes import bare_environment, forget_peak, peak_bytes, running, scratch_folder, settle
 from tests.bench.tables import print_table
 from tests.bench.upstream import report_rows
+from tests.support.issuer import running_issuer
 
 PATIENCE = 120
 
@@ -183,6 +185,32 @@ async def reload(tools, rounds):
         return await timed(run, gateway.process.pid, rounds)
 
 
+async def tokens(count, rounds):
+    async with mock_with(3) as (_, config), running_issuer() as issuer, http_session() as http:
+        public = "https://mcp.example.com"
+        config |= {"auth": issuer.auth(), "server": {"public_url": public}}
+        signed = iter([issuer.token(f"{public}/mcp", sub=f"user{n}") for n in range(count * rounds + 1)])
+        async with serving(config, replace(TOOLWAY, key=next(signed))) as gateway:
+            await gateway.connect(echo("up__"))
+
+            async def run():
+                for token in itertools.islice(signed, count):
+                    await echo("up__")(HttpClient("modern", http, gateway.origin + "/mcp", token))
+
+            return await timed(run, gateway.process.pid, rounds)
+
+
+async def console(tools, rounds):
+    async with toolway_with(tools) as (_, gateway, _), http_session() as http:
+
+        async def run():
+            for path in ("", "/api/status", "/api/search?query=report", "/api/connect"):
+                async with http.get(f"{gateway.origin}/console{path}", raise_for_status=True) as response:
+                    expect(len(await response.read()) > 500, f"{path} is nearly empty")
+
+        return await timed(run, gateway.process.pid, rounds)
+
+
 async def command(arguments, config, expected, rounds):
     seconds, peak = [], 0
     with scratch_folder() as home:
@@ -225,6 +253,8 @@ FEATURES = [
         through(http_front, argument_checks),
     ),
     ("reload", "Reload until a new upstream is found, among tools", 1_000, reload),
+    ("tokens", "Calls in turn, each with a new user's JWT", 200, tokens),
+    ("console", "The console's page and data, tools", 1_000, console),
     ("check", "toolway check, tools", 1_000, check),
     ("help", "toolway --help", None, usage),
     ("stdio", "stdio front: small calls, one after another", 200, through(stdio_front, small_calls)),
