@@ -17,6 +17,11 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}  # As `toolway serve` runs.
 
 
+def pytest_xdist_auto_num_workers(config):
+    """The external tests run one at a time: they share downloads, and some wait only briefly for a server."""
+    return None if config.option.markexpr == "not external" else 0
+
+
 @pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_call():
     """A thread writes the log, so it must catch up before pytest stops capturing."""
