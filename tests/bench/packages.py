@@ -41,7 +41,7 @@ class Package:
                 [*UV, "pip", "install", "--compile-bytecode", "--python", self.folder, *wanted],
             ]
         for step in steps:
-            subprocess.run(step, check=True, stdout=sys.stderr)
+            subprocess.run(step, check=True, stdout=sys.__stderr__)
         done.touch()
 
 
