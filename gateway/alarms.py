@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 # Each ring looks at every alarm, so those that are close together ring as one.
 PRECISION = 0.02
+# The loop holds its timer, and so this object, until it wakes; the owner may be long gone by then.
+LONGEST_SLEEP = 1.0
 
 
 class Alarms:
@@ -30,7 +32,8 @@ class Alarms:
     def _wake_at(self, at: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._next, self._timer = at, self._loop.call_at(at, self._wake)
+        self._next = min(at, self._loop.time() + LONGEST_SLEEP)
+        self._timer = self._loop.call_at(self._next, self._wake)
 
     def _wake(self) -> None:
         now, self._next = self._loop.time(), math.inf
