@@ -2,10 +2,8 @@
 
 import asyncio
 import errno
-import gc
 import signal
 import socket
-import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any
@@ -14,7 +12,7 @@ import structlog
 import typer
 
 from gateway.app import Gateway
-from gateway.cli import options
+from gateway.cli import interpreter, options
 from gateway.cli.running import identity_of, run
 from gateway.config import Config, ConfigError, load_config
 from gateway.config.watch import Watch
@@ -91,18 +89,16 @@ async def _serve(
     loop.add_signal_handler(signal.SIGTERM, on_stop)
     loop.add_signal_handler(signal.SIGINT, on_stop)
     loop.add_signal_handler(signal.SIGHUP, watch.asked.set)
-    # What was imported lives for ever; the collector need not walk it again and again.
-    gc.freeze()
-    # While a thread indexes or selects, the event loop waits this long for the interpreter at each event.
-    sys.setswitchinterval(0.0005)
-    watching = Tasks()
+    interpreter.tune()
+    chores = Tasks()
     try:
         async with Gateway(config) as gateway:
-            watching.spawn(gateway.follow(watch, load))
+            chores.spawn(gateway.follow(watch, load))
+            chores.spawn(interpreter.tidy_when_quiet())
             try:
                 await front(gateway, stop)
             finally:
-                await watching.cancel()
+                await chores.cancel()
     except asyncio.CancelledError:
         raise typer.Exit(130) from None
 

@@ -26,7 +26,7 @@ CALLS_PER_FAULT = 1000
 PATIENCE = 60  # A call with no answer by then is taken to hang.
 WARM_UP_CALLS = 2000
 # What may remain after the run. The allocator keeps some of the pages that it has freed.
-SPARE = {"tasks": 0, "descriptors": 0, "children": 0, "objects": 20_000, "megabytes": 64}
+SPARE = {"tasks": 0, "descriptors": 0, "children": 0, "objects": 20_000, "megabytes": 32}
 
 ANSWER = '{"jsonrpc":"2.0","id":$ID,"result":'
 NOISE = ["Reloading \xff", "", '{"level":"error","id":$ID}', '{"jsonrpc":"2.0","id":-1,"result":{}}']

@@ -133,9 +133,9 @@ class Stage:
 
     async def vitals(self):
         (file := self.folder / "vitals").unlink(missing_ok=True)
+        processes = family(pid := self.gateway.pid)  # First, since the report collects garbage.
         self.gateway.send_signal(signal.SIGUSR1)
         tasks, objects = map(int, await eventually(lambda: file.exists() and file.read_text().split()))
-        processes = family(pid := self.gateway.pid)
         return {
             "tasks": tasks,
             "descriptors": len(list(Path(f"/proc/{pid}/fd").iterdir())),
