@@ -94,7 +94,7 @@ class Source(Lister):
         slot.calls += 1
         try:
             link = slot.link if slot.link and not slot.link.failure else await slot.connect()
-            was_reset = self._around.resets and (self.key, slot.owner) in self._around.resets
+            was_reset = (self.key, slot.owner) in self._around.resets
             slot.served = True
             result = await send(link, request)
         except RpcError as error:
