@@ -39,7 +39,7 @@ async def test_obvious_tools_are_found_and_nonsense_finds_none(start):
 
 async def test_a_change_embeds_only_its_own_upstream_again(start, monkeypatch):
     files, client = await start()
-    await eventually(lambda: client.found("other__echo", server="other"))
+    await client.found("echo")  # It waits for both upstreams, and embeds them.
     await eventually(lambda: files.listeners)
     embedded, prepare = [], hybrid.prepare
     monkeypatch.setattr(hybrid, "prepare", lambda own: embedded.append(own[0].server) or prepare(own))
