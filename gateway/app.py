@@ -13,7 +13,7 @@ from gateway.access.identity import Gatekeeper
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.routing.router import Router
 from gateway.server.dispatcher import Dispatcher
 from gateway.server.http import HttpFront
@@ -107,8 +107,8 @@ class Gateway:
             await listener.close(1)
 
     @asynccontextmanager
-    async def serving_stdio(self, scope: Scope) -> AsyncIterator[StdioFront]:
-        front = StdioFront(self._dispatcher, self.gatekeeper, scope, self.config.server.max_request_bytes)
+    async def serving_stdio(self, context: RequestContext) -> AsyncIterator[StdioFront]:
+        front = StdioFront(self._dispatcher, self.gatekeeper, context, self.config.server.max_request_bytes)
         self._start_serving()
         try:
             yield front

@@ -9,7 +9,7 @@ from gateway.access.errors import Forbidden, Unauthorized
 from gateway.config import Config
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings
-from gateway.protocol.caller import ANYONE, Identity, Scope
+from gateway.protocol.caller import ANYONE, Identity, RequestContext
 
 if TYPE_CHECKING:
     from gateway.access.tokens import TokenVerifier
@@ -72,20 +72,20 @@ class Gatekeeper:
             return await self._tokens.verify(token, resource_url(self._config, path))
         raise Unauthorized("The key is not known.")
 
-    def renew(self, scope: Scope) -> bool:
+    def renew(self, context: RequestContext) -> bool:
         """Bring an open request's identity up to today's settings. False if it is no longer admitted."""
-        if scope.identity is ANYONE and scope.headers is None:  # On stdio, whoever can read the config.
-            return scope.endpoint in self._config.endpoints
-        if (endpoint := self._config.endpoints.get(scope.endpoint)) is None:
+        if context.identity is ANYONE and context.headers is None:  # On stdio, whoever can read the config.
+            return context.endpoint in self._config.endpoints
+        if (endpoint := self._config.endpoints.get(context.endpoint)) is None:
             return False
-        if not scope.route.keys() >= set(endpoint.params):  # Its path has gained a parameter.
+        if not context.route.keys() >= set(endpoint.params):  # Its path has gained a parameter.
             return False
-        path = endpoint.path_with({name: quote(value, safe="") for name, value in scope.route.items()})
-        if (identity := self._renewed(scope.identity, path)) is None:
+        path = endpoint.path_with({name: quote(value, safe="") for name, value in context.route.items()})
+        if (identity := self._renewed(context.identity, path)) is None:
             return False
-        scope.identity = identity
+        context.identity = identity
         try:
-            self.admit(identity, endpoint, scope.route)
+            self.admit(identity, endpoint, context.route)
         except Forbidden:
             return False
         return True

@@ -15,7 +15,7 @@ from gateway.protocol.codec import Json, MalformedJson, decode, parse, value_of
 
 
 @dataclass(frozen=True, slots=True)
-class Offer:
+class RawListing:
     """What an upstream said that it has, as it said it."""
 
     modern: bool
@@ -49,7 +49,7 @@ class Listing:
     upstream: str
     prefix: str
     description: str
-    offer: Offer
+    offer: RawListing
     instructions: str = ""
     originals: list[str] = field(default_factory=list)  # Every tool's name, before any filter.
     tools: list[Tool] = field(default_factory=list)
@@ -63,7 +63,7 @@ class Listing:
 
 
 def build_listing(
-    upstream: str, prefix: str, settings: UpstreamSettings, offer: Offer, pins: UpstreamPins | None
+    upstream: str, prefix: str, settings: UpstreamSettings, offer: RawListing, pins: UpstreamPins | None
 ) -> Listing:
     listing = Listing(upstream, prefix, settings.description, offer)
     # They speak of tools that the model can see, and no pin covers them.
@@ -115,6 +115,6 @@ def _items(upstream: str, raws: list[Raw], key: str) -> Iterator[Item]:
             yield Item(upstream, original, label, fields)
 
 
-def definitions(offer: Offer) -> dict[str, Json]:
+def definitions(offer: RawListing) -> dict[str, Json]:
     """Each tool as the upstream defines it, which is what a pin records."""
     return {name: parse(raw) for raw in offer.tools if (name := _named(raw, "name")[1])}

@@ -44,11 +44,11 @@ def command(
 
 async def _check(config: Config, key: str | None, values: dict[str, str]) -> Json:
     async with Gateway(config) as gateway:
-        scope, untried = await try_upstreams(gateway, key, values)
+        context, untried = await try_upstreams(gateway, key, values)
         upstreams = upstream_status(gateway.router)
         listings = [source.listing for source in gateway.pool.sources() if source.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
-        catalogs = [gateway.router.views.of(replace(scope, endpoint=name)).catalog for name in endpoints]
+        catalogs = [gateway.router.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
     problems, warnings = [], [f"{name} was not tried: {why}" for name, why in untried.items()]
     for status in upstreams:
         if status["state"] == "unused":

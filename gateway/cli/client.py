@@ -10,7 +10,7 @@ from gateway.cli import options
 from gateway.config import Config
 from gateway.protocol import headers as mcp
 from gateway.protocol import messages
-from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.framing import Events
 from gateway.protocol.revisions import MODERN
@@ -64,7 +64,7 @@ async def gateway_url(
     with listening:
         async with Gateway(config) as gateway, gateway.serving_http(listening):
             if settle and not any(each.blanks for each in config.upstreams.values()):
-                await gateway.router.views.of(Scope(ANYONE, target.endpoint, {})).settle(
+                await gateway.router.views.of(RequestContext(ANYONE, target.endpoint, {})).settle(
                     patience=START_PATIENCE
                 )
             yield f"http://127.0.0.1:{listening.getsockname()[1]}{target.path}"

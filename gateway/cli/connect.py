@@ -19,7 +19,7 @@ from gateway.cli.options import (
     pick_endpoint,
     route_values,
 )
-from gateway.config.clients.snippets import CLIENTS, Client, snippet, stdio_snippet
+from gateway.config.snippets import CLIENTS, Client, snippet, stdio_snippet
 
 
 def command(

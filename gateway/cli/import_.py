@@ -9,7 +9,7 @@ import typer
 
 from gateway.cli.options import DEFAULT_CONFIG, AsJson, ConfigPath, fail, printable
 from gateway.config import ConfigError
-from gateway.config.clients.importing import Outcome, Report, import_servers
+from gateway.importer.importing import Outcome, Report, import_servers
 
 _APPROVALS = (
     "The client's per-tool approvals and deny rules no longer apply: it now sees only search_tools and\n"

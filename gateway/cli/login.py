@@ -13,7 +13,7 @@ from gateway.cli.running import run
 from gateway.config import Config
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.variables import blanks
-from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.errors import RpcError
 from gateway.store import open_store
 from gateway.telemetry.logs import configure_logs
@@ -62,7 +62,7 @@ def _settings_of(config: Config, name: str, route: dict[str, str]) -> UpstreamSe
     )
     if missing := sorted(settings.route_params - route.keys()):
         options.fail(f"{name} needs " + " ".join(f"--param {param}=VALUE" for param in missing))
-    return filled(settings, values_for(settings, Scope(ANYONE, "", route), config.server.state_dir))
+    return filled(settings, values_for(settings, RequestContext(ANYONE, "", route), config.server.state_dir))
 
 
 async def _with_account(

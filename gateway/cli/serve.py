@@ -16,7 +16,7 @@ from gateway.cli import interpreter, options
 from gateway.cli.running import identity_of, run
 from gateway.config import Config, ConfigError, load_config
 from gateway.config.watch import Watch
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.server.listener import bind
 from gateway.tasks import Tasks
 from gateway.telemetry.logs import configure_logs
@@ -116,10 +116,10 @@ async def _on_http(listening: socket.socket, gateway: Gateway, stop: asyncio.Eve
 async def _on_stdio(
     endpoint: str, key: str | None, values: dict[str, str], gateway: Gateway, stop: asyncio.Event
 ) -> None:
-    scope = Scope(await identity_of(gateway, key), endpoint, values)
-    if not gateway.gatekeeper.renew(scope):
+    context = RequestContext(await identity_of(gateway, key), endpoint, values)
+    if not gateway.gatekeeper.renew(context):
         options.fail(f"The key [{key}] may not use this endpoint with these route values.")
-    async with gateway.serving_stdio(scope) as front:
+    async with gateway.serving_stdio(context) as front:
         reading = asyncio.create_task(front.read_to_end())
         reading.add_done_callback(lambda _: stop.set())
         await stop.wait()

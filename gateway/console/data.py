@@ -9,10 +9,10 @@ from msgspec import Raw
 
 from gateway import __version__
 from gateway.catalog.catalog import Catalog
-from gateway.config.clients.snippets import CLIENTS, snippet
+from gateway.config.snippets import CLIENTS, snippet
 from gateway.metatools.inputs import DEFAULT_LIMIT
 from gateway.metatools.search import search_tools
-from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.revisions import MODERN
 from gateway.routing.router import Router
@@ -109,7 +109,7 @@ def _with_blanks(router: Router, endpoint: str) -> list[str]:
 def _view(router: Router, endpoint: str) -> View:
     """All of an endpoint but the upstreams that need a route or a caller: a view would start those."""
     onlooker = replace(ANYONE, deny=tuple(f"{name}/*" for name in _with_blanks(router, endpoint)))
-    return router.views.of(Scope(onlooker, endpoint, {}))
+    return router.views.of(RequestContext(onlooker, endpoint, {}))
 
 
 def _context(view: View) -> Json:

@@ -70,7 +70,7 @@ class BatchRun:
     ) -> None:
         self._caller, self._toolbox, self._settings = caller, toolbox, settings
         self._saved, self._activity = saved, activity
-        self._limit = caller.scope.byte_limit(settings.max_output_bytes)
+        self._limit = caller.context.byte_limit(settings.max_output_bytes)
         self._envelope = Envelope(self._limit)
         self._attachments = Attachments(settings.max_attachment_bytes)
         self._outcomes: list[_Outcome] = []
@@ -137,11 +137,11 @@ class BatchRun:
         if self._caller.stopped:
             raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
         if step.select:
-            return await self._saved.data(self._caller.scope, reading)
+            return await self._saved.data(self._caller.context, reading)
         # A page that took all the room would make the next call overflow, so each call left has a share.
         calls_left = len(self._steps) - len(self._outcomes)
         room = (self._envelope.room + 1) // calls_left - 1
-        return await self._saved.page(self._caller.scope, reading, room)
+        return await self._saved.page(self._caller.context, reading, room)
 
     async def _shown(self, step: Step, result: Result) -> _Outcome:
         if not step.select or result.is_error:
@@ -162,7 +162,7 @@ class BatchRun:
         if self._saved_as is None:
             results = [outcome.to_save for outcome in self._outcomes]
             try:
-                self._saved_as = {"resultId": await self._saved.save(self._caller.scope, results)}
+                self._saved_as = {"resultId": await self._saved.save(self._caller.context, results)}
             except StoreError as error:
                 self._saved_as = {"notSaved": str(error)}
         return self._saved_as

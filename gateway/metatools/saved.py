@@ -14,7 +14,7 @@ import msgspec
 from gateway.catalog.names import READ_RESULT
 from gateway.metatools.inputs import Reading
 from gateway.metatools.results import Result
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, clip, decode, decoder, deeper_than, encode
 from gateway.protocol.errors import Refused
 from gateway.protocol.messages import text_block
@@ -65,14 +65,14 @@ class SavedResults:
         self._store, self._quota = store, quota
 
     @staticmethod
-    def _key(scope: Scope, result_id: str) -> str:
+    def _key(context: RequestContext, result_id: str) -> str:
         """The owner is part of the key, so another caller's id is simply not there."""
-        return hashlib.sha256(encode([*scope.owner, result_id])).hexdigest()
+        return hashlib.sha256(encode([*context.owner, result_id])).hexdigest()
 
-    async def save(self, scope: Scope, results: Sequence[Result]) -> str:
+    async def save(self, context: RequestContext, results: Sequence[Result]) -> str:
         result_id = secrets.token_urlsafe(16)
         blob = await asyncio.to_thread(_pack, results)
-        await self._store.save_blob(scope.identity.id, self._key(scope, result_id), blob, self._quota)
+        await self._store.save_blob(context.identity.id, self._key(context, result_id), blob, self._quota)
         return result_id
 
     async def _slice(self, key: str, start: int, end: int) -> bytes:
@@ -82,8 +82,8 @@ class SavedResults:
             )
         return data
 
-    async def _locate(self, scope: Scope, reading: Reading) -> tuple[str, _Part]:
-        key = self._key(scope, reading.id)
+    async def _locate(self, context: RequestContext, reading: Reading) -> tuple[str, _Part]:
+        key = self._key(context, reading.id)
         base = _DIGITS + int(await self._slice(key, 0, _DIGITS))
         parts = decode(await self._slice(key, _DIGITS, base), _INDEX)
         if (reading.call or 0) >= len(parts):
@@ -91,9 +91,9 @@ class SavedResults:
         part = parts[-1 if reading.call is None else reading.call]
         return key, _Part(base + part.start, base + part.data_end, base + part.end, part.is_text)
 
-    async def data(self, scope: Scope, reading: Reading) -> Result:
+    async def data(self, context: RequestContext, reading: Reading) -> Result:
         """All of a saved call's data, to select from."""
-        key, part = await self._locate(scope, reading)
+        key, part = await self._locate(context, reading)
         data = await self._slice(key, part.start, part.data_end)
         return (
             Result(READ_RESULT, [text_block(data.decode())])
@@ -101,9 +101,9 @@ class SavedResults:
             else Result(READ_RESULT, [], data)
         )
 
-    async def page(self, scope: Scope, reading: Reading, room: int) -> Result:
+    async def page(self, context: RequestContext, reading: Reading, room: int) -> Result:
         """A page of the text or of the matches, as an entry of at most ``room`` bytes."""
-        key, part = await self._locate(scope, reading)
+        key, part = await self._locate(context, reading)
         size, offset = part.end - part.start, reading.offset
         if offset > size:
             raise Refused(f"The offset is past the end, which is at {size}.")

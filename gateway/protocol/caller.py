@@ -35,7 +35,7 @@ ANYONE = Identity(id="", name="anonymous", admin=True)
 
 
 @dataclass(slots=True)
-class Scope:
+class RequestContext:
     """Who connected, and to what. It is known before any message is read."""
 
     identity: Identity
@@ -57,7 +57,7 @@ class Scope:
 class Caller(ABC):
     """A request's sender, and the way back to it."""
 
-    scope: Scope
+    context: RequestContext
     version: str
     modern: bool
     capabilities: Json

@@ -20,8 +20,8 @@ from gateway.routing.views import View, Views
 from gateway.store import Store
 from gateway.telemetry.activity import Activity, Outcome
 from gateway.telemetry.redaction import redact, redact_json
-from gateway.upstreams.calling import Request
-from gateway.upstreams.source import Source
+from gateway.upstreams.instance import Instance
+from gateway.upstreams.mcp.requests import Request
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
@@ -48,7 +48,7 @@ class CallPath:
 
     async def _still_offering(self, tool: Tool, caller: Caller) -> View:
         """The user may take minutes to answer, and policy, pins and sources can change meanwhile."""
-        view = await self.views.settled(caller.scope, [tool.upstream])
+        view = await self.views.settled(caller.context, [tool.upstream])
         now = view.catalog.tools.get(tool.name)
         if now is None or (now.upstream, now.original) != (tool.upstream, tool.original):
             raise Refused(f"Tool [{tool.name}] was not run: it is no longer available.")
@@ -57,7 +57,7 @@ class CallPath:
     async def send(self, view: View, upstream: str, name: str, request: Request) -> Json:
         """Limits, trace, upstream, links, record. ``name`` is what the caller calls the thing."""
         caller, source = request.caller, view.sources[upstream]
-        identity, limits = caller.scope.identity, source.settings.limits
+        identity, limits = caller.context.identity, source.settings.limits
         started, held, span = time.perf_counter(), None, None
         outcome: Outcome = "cancelled"
         try:
@@ -71,7 +71,7 @@ class CallPath:
             ):
                 held = await self._limiter.admit(identity, upstream, limits)
             if self._tracer:
-                meta, headers = request.params.get("_meta", {}), caller.scope.headers or {}
+                meta, headers = request.params.get("_meta", {}), caller.context.headers or {}
                 span, request.params["_meta"] = self._tracer.start(request.method, name, meta, headers)
             try:
                 result = await source.request(request)
@@ -79,7 +79,7 @@ class CallPath:
                 result = await _after_visits(error, source, name, request)
             outcome = "tool_error" if is_error(result) else "ok"
             if source.listing and source.listing.supports("resources"):
-                await self.links.publish(view, caller.scope, upstream, request.method, result)
+                await self.links.publish(view, caller.context, upstream, request.method, result)
             if outcome == "ok":
                 return result
             return {key: _without_secrets(each, view) for key, each in result.items()}
@@ -102,9 +102,9 @@ class CallPath:
     def record(
         self, caller: Caller, upstream: str, method: str, name: str, outcome: Outcome, seconds: float = 0
     ) -> None:
-        scope = caller.scope
+        context = caller.context
         self._activity.record(
-            scope.identity.name, scope.endpoint, upstream, method, name[:100], outcome, seconds
+            context.identity.name, context.endpoint, upstream, method, name[:100], outcome, seconds
         )
 
 
@@ -133,7 +133,7 @@ def _explained(error: UpstreamError, subject: str, upstream: str, view: View) ->
     return type(error)(f"{subject} gave no answer: {reason}. Its outcome is unknown: it may have run.")
 
 
-async def _after_visits(error: RpcError, source: Source, name: str, request: Request) -> Json:
+async def _after_visits(error: RpcError, source: Instance, name: str, request: Request) -> Json:
     """A legacy server may answer "visit these pages, then call again". Only legacy clients know that."""
     caller = request.caller
     if error.code != errors.URL_ELICITATION_REQUIRED or (request.direct and not caller.modern):

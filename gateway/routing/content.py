@@ -9,7 +9,7 @@ from gateway.protocol.messages import object_in
 from gateway.routing.calls import CallPath
 from gateway.routing.links import not_found
 from gateway.routing.views import View, Views
-from gateway.upstreams.calling import RESUMING, Request
+from gateway.upstreams.mcp.requests import RESUMING, Request
 
 _GET, _READ, _COMPLETE = "prompts/get", "resources/read", "completion/complete"
 
@@ -59,17 +59,17 @@ class Content:
         return {"completion": {"values": []}}  # Another upstream is why completion was advertised.
 
     async def _prompt(self, caller: Caller, method: str, name: str) -> tuple[View, Item]:
-        if name not in (view := self._views.of(caller.scope)).catalog.prompts:
-            view = await self._views.settled(caller.scope)
+        if name not in (view := self._views.of(caller.context)).catalog.prompts:
+            view = await self._views.settled(caller.context)
         if name not in view.catalog.prompts:
             self._path.record(caller, "", method, name, "refused")
             raise InvalidParams(f"Prompt [{name[:200]}] was not found.")
         return view, view.catalog.prompts[name]
 
     async def _resource(self, caller: Caller, method: str, uri: object) -> tuple[View, str, str]:
-        view = await self._views.settled(caller.scope)
+        view = await self._views.settled(caller.context)
         try:
-            return view, *await self._path.links.locate(view, caller.scope, uri)
+            return view, *await self._path.links.locate(view, caller.context, uri)
         except RpcError:
             self._path.record(caller, "", method, "resource", "refused")
             raise

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.catalog.resources import Resources, wrap
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import RESOURCE_NOT_FOUND, InvalidParams, RpcError
 from gateway.protocol.messages import list_in
@@ -19,8 +19,8 @@ MAX_REMEMBERED = 200
 _LISTS = {"tools/call": "content", "prompts/get": "messages", "resources/read": "contents"}
 
 
-def _key(scope: Scope, uri: str) -> str:
-    return "link:" + hashlib.sha256(encode([*scope.owner, uri])).hexdigest()
+def _key(context: RequestContext, uri: str) -> str:
+    return "link:" + hashlib.sha256(encode([*context.owner, uri])).hexdigest()
 
 
 def _holder(item: Any) -> Json | None:
@@ -35,7 +35,9 @@ class ResourceLinks:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    async def publish(self, view: View, scope: Scope, upstream: str, method: str, result: Json) -> None:
+    async def publish(
+        self, view: View, context: RequestContext, upstream: str, method: str, result: Json
+    ) -> None:
         resources, key = view.catalog.resources, _LISTS.get(method, "")
         if len(resources.upstreams) < 2 or key not in result or b'"uri"' not in encode(result[key]):
             return
@@ -44,36 +46,36 @@ class ResourceLinks:
             uri = holder["uri"]
             published = resources.publish(upstream, uri)
             unlisted = published == uri and not resources.claimants(uri)
-            if unlisted and (count >= MAX_REMEMBERED or not await self._remember(scope, upstream, uri)):
+            if unlisted and (count >= MAX_REMEMBERED or not await self._remember(context, upstream, uri)):
                 published = wrap(upstream, uri)
             if published != uri:
                 holder["uri"], result[key] = published, items
 
-    async def _remember(self, scope: Scope, upstream: str, uri: str) -> bool:
+    async def _remember(self, context: RequestContext, upstream: str, uri: str) -> bool:
         with suppress(StoreError):
-            if await self._store.get(key := _key(scope, uri)) in (None, upstream.encode()):
+            if await self._store.get(key := _key(context, uri)) in (None, upstream.encode()):
                 await self._store.put(key, upstream.encode(), REMEMBERED_SECONDS)
                 return True
         return False
 
-    async def locate(self, view: View, scope: Scope, uri: Any) -> tuple[str, str]:
+    async def locate(self, view: View, context: RequestContext, uri: Any) -> tuple[str, str]:
         """The upstream, and its own URI."""
         if type(uri) is not str:
             raise InvalidParams("`uri` must be a string.")
         resources = view.catalog.resources
-        found = resources.unwrap(uri) or (await self._owner(resources, scope, uri), uri)
+        found = resources.unwrap(uri) or (await self._owner(resources, context, uri), uri)
         if found[0] in view.upstreams and resources.permitted(*found):
             return found
         raise not_found(uri)
 
-    async def _owner(self, resources: Resources, scope: Scope, uri: str) -> str:
+    async def _owner(self, resources: Resources, context: RequestContext, uri: str) -> str:
         owners = resources.claimants(uri)
         if len(owners) > 1:
             choices = " or ".join(wrap(owner, uri) for owner in owners)
             raise InvalidParams(f"Several servers have this resource; ask for {choices}.")
         if owners or len(resources.upstreams) == 1:
             return (owners or resources.upstreams)[0]
-        return (await self._store.get(_key(scope, uri)) or b"").decode()
+        return (await self._store.get(_key(context, uri)) or b"").decode()
 
 
 def not_found(uri: str) -> RpcError:

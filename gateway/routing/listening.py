@@ -6,7 +6,7 @@ from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from gateway.catalog.catalog import Catalog
-from gateway.protocol.caller import Caller, Scope
+from gateway.protocol.caller import Caller, RequestContext
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.messages import LIST_CHANGED, RESOURCE_UPDATED, object_in
@@ -14,8 +14,8 @@ from gateway.protocol.revisions import MODERN
 from gateway.routing.links import ResourceLinks
 from gateway.routing.tools import listed_tools
 from gateway.routing.views import View, Views
-from gateway.upstreams.slot import OnUpdate, Slot
-from gateway.upstreams.source import Source
+from gateway.upstreams.instance import Instance
+from gateway.upstreams.mcp.connection import Connection, OnUpdate
 
 MAX_SUBSCRIPTIONS = 256
 SUBSCRIBE_PATIENCE = 5.0
@@ -35,9 +35,11 @@ def _digest(view: View) -> dict[str, int]:
     return _digests[catalog]
 
 
-async def subscribable(views: Views, links: ResourceLinks, scope: Scope, uri: object) -> tuple[Source, str]:
-    view = await views.settled(scope)
-    upstream, original = await links.locate(view, scope, uri)
+async def subscribable(
+    views: Views, links: ResourceLinks, context: RequestContext, uri: object
+) -> tuple[Instance, str]:
+    view = await views.settled(context)
+    upstream, original = await links.locate(view, context, uri)
     source = view.sources[upstream]
     if not (source.listing and object_in(source.listing.offer.capabilities, "resources").get("subscribe")):
         raise RpcError(METHOD_NOT_FOUND, f"The server [{upstream}] offers no subscriptions.")
@@ -56,14 +58,14 @@ class Listener:
         self._views, self._links, self._caller = views, links, caller
         self._kinds, self._notify = kinds, notify
         self._wanted: Collection[str] = ()
-        self._held: dict[str, tuple[Slot, str, OnUpdate]] = {}
+        self._held: dict[str, tuple[Connection, str, OnUpdate]] = {}
         self._turn = asyncio.Lock()
         self._closed = False
         self._sources: set[tuple[str, object]] = set()
         self._seen = self._look()
 
     def _look(self) -> dict[str, int]:
-        view = self._views.of(self._caller.scope)
+        view = self._views.of(self._caller.context)
         self._sources = {(name, source.key) for name, source in view.sources.items() if source.key}
         return _digest(view)
 
@@ -71,7 +73,7 @@ class Listener:
     def has_subscriptions(self) -> bool:
         return bool(self._wanted)
 
-    def follows(self, source: Source) -> bool:
+    def follows(self, source: Instance) -> bool:
         return not source.key or (source.name, source.key) in self._sources
 
     def announce_changes(self) -> None:
@@ -98,15 +100,15 @@ class Listener:
             return list(self._held)
 
     async def _hold(self, uri: str) -> asyncio.Event:
-        scope = self._caller.scope
-        source, original = await subscribable(self._views, self._links, scope, uri)
+        context = self._caller.context
+        source, original = await subscribable(self._views, self._links, context, uri)
         slot = await source.slot_to_watch(self._caller)
         if self._closed:
             raise RpcError(METHOD_NOT_FOUND, "The stream has ended.")
 
         def on_update(params: Json) -> None:
             updated = str(params["uri"])
-            if self._views.of(scope).catalog.resources.permitted(source.name, updated):
+            if self._views.of(context).catalog.resources.permitted(source.name, updated):
                 self._notify(RESOURCE_UPDATED, {"uri": uri + updated.removeprefix(original)})
 
         self._held[uri] = (slot, original, on_update)
@@ -117,7 +119,7 @@ class Listener:
         _release(self._held)
 
 
-def _release(held: dict[str, tuple[Slot, str, OnUpdate]]) -> None:
+def _release(held: dict[str, tuple[Connection, str, OnUpdate]]) -> None:
     while held:
         slot, original, on_update = held.popitem()[1]
         slot.unsubscribe(original, on_update)

@@ -11,7 +11,7 @@ from gateway.metatools.batch import BatchRun
 from gateway.metatools.saved import SavedResults
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
-from gateway.protocol.caller import ANYONE, Caller, Scope
+from gateway.protocol.caller import ANYONE, Caller, RequestContext
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import InvalidParams, RpcError
 from gateway.routing.calls import CallPath
@@ -23,9 +23,9 @@ from gateway.routing.views import View, Views
 from gateway.store import Quota, Store
 from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
-from gateway.upstreams.calling import RESUMING
+from gateway.upstreams.instance import Instance
+from gateway.upstreams.mcp.requests import RESUMING
 from gateway.upstreams.pool import Pool
-from gateway.upstreams.source import Source
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
@@ -71,11 +71,11 @@ class Router:
             raise RpcError(errors.METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
         return await handler(caller, params)
 
-    async def describe(self, scope: Scope) -> Json:
-        return description_of(await self.views.settled(scope, patience=HANDSHAKE_PATIENCE))
+    async def describe(self, context: RequestContext) -> Json:
+        return description_of(await self.views.settled(context, patience=HANDSHAKE_PATIENCE))
 
     async def _call_tool(self, caller: Caller, params: Json) -> Json:
-        view, name = self.views.of(caller.scope), name_in(params)
+        view, name = self.views.of(caller.context), name_in(params)
         is_batch = name == EXECUTE_TOOLS or (name == READ_TOOLS and view.settings.read_tools)
         if not (view.has_meta_tools and (is_batch or name == SEARCH_TOOLS)):
             return await call_directly(self._path, view, caller, name, params)
@@ -88,11 +88,11 @@ class Router:
             )
         self.activity.searches.inc()
         while True:
-            limit = caller.scope.byte_limit(view.settings.max_output_bytes)
+            limit = caller.context.byte_limit(view.settings.max_output_bytes)
             found = await search_tools(params.get("arguments"), view, limit)
             if view.config is self.config:  # A reload while it waited may have hidden some of these.
                 return found
-            view = self.views.of(caller.scope)
+            view = self.views.of(caller.context)
 
     async def _list_tools(self, caller: Caller, params: Json) -> Json:
         exposing = [name for name, each in self.config.upstreams.items() if each.expose]
@@ -111,10 +111,10 @@ class Router:
     async def _to_list(self, caller: Caller, params: Json, upstreams: list[str] | None = None) -> View:
         if params.get("cursor"):
             raise InvalidParams("This cursor is not valid: every list comes in one page.")
-        return await self.views.settled(caller.scope, upstreams)
+        return await self.views.settled(caller.context, upstreams)
 
-    async def check_subscription(self, scope: Scope, uri: object) -> None:
-        await subscribable(self.views, self._path.links, scope, uri)
+    async def check_subscription(self, context: RequestContext, uri: object) -> None:
+        await subscribable(self.views, self._path.links, context, uri)
 
     @contextmanager
     def listen(
@@ -128,7 +128,7 @@ class Router:
             self._listeners.remove(listener)
             listener.close()
 
-    def _source_changed(self, source: Source) -> None:
+    def _source_changed(self, source: Instance) -> None:
         self.views.changed(source)
         if not source.closed:
             self._stale_indexes.set()
@@ -149,7 +149,7 @@ class Router:
             for name, endpoint in self.config.endpoints.items():
                 if not any(self.config.upstreams[each].blanks for each in self.config.upstreams_of(endpoint)):
                     with suppress(RpcError):
-                        await self.views.of(Scope(ANYONE, name, {})).warm_up()
+                        await self.views.of(RequestContext(ANYONE, name, {})).warm_up()
 
     async def close(self) -> None:
         await self._tasks.cancel()

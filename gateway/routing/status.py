@@ -7,7 +7,7 @@ from msgspec import Raw
 from gateway.catalog.listing import Listing
 from gateway.protocol.codec import Json, compact, encode
 from gateway.routing.router import Router
-from gateway.upstreams.source import Source
+from gateway.upstreams.instance import Instance
 
 _WORST_FIRST = ("down", "starting", "ready", "idle")
 
@@ -21,7 +21,7 @@ def upstream_status(router: Router) -> list[Json]:
 
 def _status(router: Router, name: str) -> Json:
     settings, sources = router.config.upstreams[name], list(router.pool.sources(name))
-    source: Source | None = min(sources, key=lambda each: _WORST_FIRST.index(each.state), default=None)
+    source: Instance | None = min(sources, key=lambda each: _WORST_FIRST.index(each.state), default=None)
     listing = source.listing if source else None
     return {
         "name": name,

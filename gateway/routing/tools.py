@@ -17,7 +17,7 @@ from gateway.routing.calls import CallPath
 from gateway.routing.views import View
 from gateway.search import nearest_names
 from gateway.telemetry.activity import Outcome
-from gateway.upstreams.calling import Request
+from gateway.upstreams.mcp.requests import Request
 
 # How long after an upstream began to start a call to it still waits: a first download takes a while.
 CALL_PATIENCE = 30.0
@@ -51,7 +51,7 @@ async def _view_with(path: CallPath, view: View, caller: Caller, name: str) -> V
     prefixes = {each: view.config.prefix_of(each) for each in view.upstreams}
     likely = [each for each, prefix in prefixes.items() if prefix and name.startswith(f"{prefix}__")]
     likely = likely or [each for each, prefix in prefixes.items() if not prefix]
-    view = await path.views.settled(caller.scope, likely, CALL_PATIENCE)
+    view = await path.views.settled(caller.context, likely, CALL_PATIENCE)
     _held = view.catalog  # If nothing changed it is found again, with its index, instead of being rebuilt.
     view.forget_catalog()
     if name in view.catalog.tools:
@@ -79,8 +79,8 @@ async def call_directly(path: CallPath, view: View, caller: Caller, name: str, p
                 f" Find tools with {SEARCH_TOOLS}, and run them with {EXECUTE_TOOLS}." * view.has_meta_tools
             )
             raise InvalidParams(f"Tool [{name[:200]}] was not found.{hint}")
-        if tool.marks and caller.modern and caller.scope.headers is not None:
-            check_param_headers(caller.scope.headers, tool.marks, params.get("arguments"))
+        if tool.marks and caller.modern and caller.context.headers is not None:
+            check_param_headers(caller.context.headers, tool.marks, params.get("arguments"))
         request = Request(
             "tools/call", {**params, "name": tool.original}, caller, caller.report_progress, tool.marks
         )
@@ -99,7 +99,7 @@ class BatchTools:
     read_only: bool
 
     async def resolve(self, name: str) -> Tool:
-        view = self.path.views.of(self.caller.scope)
+        view = self.path.views.of(self.caller.context)
         if name not in view.catalog.tools:
             view = await _view_with(self.path, view, self.caller, name)
         tool = view.catalog.tools.get(name)
@@ -120,7 +120,7 @@ class BatchTools:
         return tool
 
     async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json:
-        view = self.path.views.of(self.caller.scope)
+        view = self.path.views.of(self.caller.context)
         if view.catalog.tools.get(tool.name) is not tool:  # It changed while its arguments were worked out.
             return await self.call(await self.resolve(tool.name), arguments, on_progress)
         try:

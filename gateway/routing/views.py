@@ -13,12 +13,12 @@ from gateway.catalog.tools import Tool
 from gateway.config import Config
 from gateway.config.globs import matcher
 from gateway.metatools.inputs import InvalidInput, Search
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import Refused
 from gateway.routing.finder import Finder
 from gateway.search import has_terms
+from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Pool
-from gateway.upstreams.source import Source
 
 MAX_VIEWS = 2048
 # How long after an upstream began to start a list or a search still waits for it.
@@ -28,12 +28,14 @@ Catalogs = WeakValueDictionary[tuple[object, ...], Catalog]
 
 
 class View:
-    def __init__(self, config: Config, scope: Scope, pool: Pool, finder: Finder, catalogs: Catalogs) -> None:
+    def __init__(
+        self, config: Config, context: RequestContext, pool: Pool, finder: Finder, catalogs: Catalogs
+    ) -> None:
         self.config = config
-        self.endpoint = config.endpoints[scope.endpoint]
+        self.endpoint = config.endpoints[context.endpoint]
         self.settings = config.tool_search_of(self.endpoint)
-        self.policy = Policy(scope.identity)
-        self.sources: dict[str, Source] = {}
+        self.policy = Policy(context.identity)
+        self.sources: dict[str, Instance] = {}
         self.refused: dict[str, str] = {}
         self.created = time.monotonic()
         every = config.upstreams_of(self.endpoint)
@@ -42,11 +44,11 @@ class View:
             # One that is running anyway is included even if hidden, so that all policies share an index.
             if name in self.upstreams or not config.upstreams[name].blanks:
                 try:
-                    self.sources[name] = pool.source(name, scope)
+                    self.sources[name] = pool.source(name, context)
                 except Refused as refusal:
                     self.refused[name] = refusal.message
         self._finder, self._catalogs = finder, catalogs
-        self._terms = (scope.endpoint, scope.identity.allow, scope.identity.deny)
+        self._terms = (context.endpoint, context.identity.allow, context.identity.deny)
 
     @cached_property
     def catalog(self) -> Catalog:
@@ -145,38 +147,38 @@ class Views:
             for name, endpoint in config.endpoints.items()
         }
 
-    def of(self, scope: Scope) -> View:
-        if (with_blanks := self._with_blanks.get(scope.endpoint)) is None:
+    def of(self, context: RequestContext) -> View:
+        if (with_blanks := self._with_blanks.get(context.endpoint)) is None:
             raise Refused("This endpoint has been removed.")
-        key: tuple[object, ...] = (scope.endpoint, scope.identity.allow, scope.identity.deny)
+        key: tuple[object, ...] = (context.endpoint, context.identity.allow, context.identity.deny)
         if with_blanks:
-            key += tuple(self._source_key(name, scope) for name in with_blanks)
+            key += tuple(self._source_key(name, context) for name in with_blanks)
         view = self._views.get(key)
         if view is None or (view.refused and time.monotonic() - view.created > 1):
-            ranking = self._config.tool_search_of(self._config.endpoints[scope.endpoint]).ranking
+            ranking = self._config.tool_search_of(self._config.endpoints[context.endpoint]).ranking
             view = self._views[key] = View(
-                self._config, scope, self._pool, self._finders[ranking], self._catalogs
+                self._config, context, self._pool, self._finders[ranking], self._catalogs
             )
             if len(self._views) > MAX_VIEWS:
                 del self._views[next(iter(self._views))]
         return view
 
     async def settled(
-        self, scope: Scope, upstreams: Collection[str] | None = None, patience: float = PATIENCE
+        self, context: RequestContext, upstreams: Collection[str] | None = None, patience: float = PATIENCE
     ) -> View:
         """The view once its upstreams have started, under the config of that moment."""
         while True:
-            await (view := self.of(scope)).settle(upstreams, patience)
+            await (view := self.of(context)).settle(upstreams, patience)
             if view.config is self._config:
                 return view
 
-    def _source_key(self, upstream: str, scope: Scope) -> object:
+    def _source_key(self, upstream: str, context: RequestContext) -> object:
         try:
-            return self._pool.key_of(upstream, scope)
+            return self._pool.key_of(upstream, context)
         except Refused as refusal:
             return refusal.message
 
-    def changed(self, source: Source) -> None:
+    def changed(self, source: Instance) -> None:
         for key, view in list(self._views.items()):
             if view.sources.get(source.name) is source:
                 view.forget_catalog()

@@ -7,8 +7,8 @@ from gateway.protocol.codec import Json, value_of
 from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.messages import Message
 from gateway.protocol.questions import is_answer
+from gateway.server.caller import ClientCaller
 from gateway.server.eras import BadRequest
-from gateway.server.exchange import Exchange
 from gateway.server.replicas import Replicas
 from gateway.store import StoreError
 
@@ -21,11 +21,11 @@ class LegacyQuestions:
         self._waiting: dict[tuple[str, str | None, str], asyncio.Future[Json]] = {}
         replicas.handlers["answer"] = self._deliver
 
-    async def ask(self, exchange: Exchange, method: str, params: Json) -> Json:
+    async def ask(self, exchange: ClientCaller, method: str, params: Json) -> Json:
         if exchange.sink.closed:
             raise Refused("The client has left, so it cannot be asked.")
         question_id = self._replicas.new_id()
-        key = (exchange.scope.identity.id, exchange.session, question_id)
+        key = (exchange.context.identity.id, exchange.session, question_id)
         waiting = self._waiting[key] = asyncio.get_running_loop().create_future()
         exchange.sink.send(messages.request(question_id, method, params))
         try:

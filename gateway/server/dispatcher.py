@@ -10,7 +10,7 @@ from gateway.access.identity import Gatekeeper
 from gateway.config import Config
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, MalformedJson
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import (
@@ -28,8 +28,8 @@ from gateway.protocol.revisions import (
 from gateway.protocol.sessions import read_session
 from gateway.routing.router import Router
 from gateway.server.asking import LegacyQuestions
+from gateway.server.caller import ClientCaller, Sink
 from gateway.server.eras import BadRequest, is_modern, meta_of, modern_terms, onward
-from gateway.server.exchange import Exchange, Sink
 from gateway.server.forwarding import Forwarding
 from gateway.server.methods import LISTEN, EraMethods
 from gateway.server.parking import Parking, Retry
@@ -58,9 +58,9 @@ class Dispatcher:
         self._parking, self._questions = Parking(replicas), LegacyQuestions(replicas)
         self._forwarding = Forwarding(replicas, self._parking)
         self._sessions = sessions = Sessions(router, store, replicas)
-        self.open: set[Exchange] = set()
+        self.open: set[ClientCaller] = set()
         self.draining = self._closed = False
-        self._by_session: dict[tuple[object, ...], list[Exchange]] = {}
+        self._by_session: dict[tuple[object, ...], list[ClientCaller]] = {}
         replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
         self._methods = EraMethods(router, sessions)
 
@@ -69,36 +69,36 @@ class Dispatcher:
         self._parking.settings, self._questions.timeout = config.questions, config.questions.timeout
         self.max_requests = config.server.max_requests
         for exchange in [*self.open, *self._parking.exchanges()]:
-            if not self._gatekeeper.renew(exchange.scope):
+            if not self._gatekeeper.renew(exchange.context):
                 exchange.stop()
 
-    async def serve_array(self, array: list[Message], scope: Scope, sink: Sink) -> Answer:
+    async def serve_array(self, array: list[Message], context: RequestContext, sink: Sink) -> Answer:
         try:
-            version = (await self._legacy_exchange(scope, sink)).version
-            if version != WITH_ARRAYS or any(is_modern(meta_of(each), scope.headers) for each in array):
+            version = (await self._legacy_exchange(context, sink)).version
+            if version != WITH_ARRAYS or any(is_modern(meta_of(each), context.headers) for each in array):
                 raise BadRequest(
                     errors.INVALID_REQUEST, f"Only revision {WITH_ARRAYS} has arrays of messages."
                 )
         except BadRequest as error:
             return Answer(messages.error_response(None, error.body()), error.status)
-        answers = await asyncio.gather(*(self.serve(message, scope, sink) for message in array))
+        answers = await asyncio.gather(*(self.serve(message, context, sink) for message in array))
         responses = [answer.message for answer in answers if isinstance(answer.message, dict)]
         return Answer(responses) if responses else ACCEPTED
 
-    async def serve(self, message: Message, scope: Scope, sink: Sink) -> Answer:
+    async def serve(self, message: Message, context: RequestContext, sink: Sink) -> Answer:
         method, params, version = message.method, message.params or {}, MODERN
         try:
             meta = meta_of(message)
-            if not is_modern(meta, scope.headers):
+            if not is_modern(meta, context.headers):
                 version = LEGACY[0]
-                exchange = await self._legacy_exchange(scope, sink, fresh=method == "initialize")
+                exchange = await self._legacy_exchange(context, sink, fresh=method == "initialize")
             elif method and message.id is not None:
-                capabilities, level = modern_terms(method, params, meta, scope.headers)
-                exchange = Exchange(scope, sink, MODERN, capabilities, self._parking.ask)
+                capabilities, level = modern_terms(method, params, meta, context.headers)
+                exchange = ClientCaller(context, sink, MODERN, capabilities, self._parking.ask)
                 exchange.log_level = level
-                exchange.session = None if scope.headers is not None else sink.session
+                exchange.session = None if context.headers is not None else sink.session
             if method is None or message.id is None:
-                await self._receive(message, scope, sink.session)
+                await self._receive(message, context, sink.session)
                 return ACCEPTED
             if type(token := meta.get("progressToken")) in (str, int):
                 exchange.progress_token = token
@@ -121,26 +121,28 @@ class Dispatcher:
             messages.error_response(message.id if method else None, adapt_error(failure, version)), status
         )
 
-    async def _legacy_exchange(self, scope: Scope, sink: Sink, *, fresh: bool = False) -> Exchange:
+    async def _legacy_exchange(
+        self, context: RequestContext, sink: Sink, *, fresh: bool = False
+    ) -> ClientCaller:
         """A request without a session is served too, as one from a client that can be asked nothing."""
         if fresh or sink.session is None:
-            version = (scope.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip()
-            return Exchange(scope, sink, version, {}, self._questions.ask)
-        terms, record = read_session(sink.session), await self._sessions.record(scope, sink.session)
+            version = (context.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip()
+            return ClientCaller(context, sink, version, {}, self._questions.ask)
+        terms, record = read_session(sink.session), await self._sessions.record(context, sink.session)
         if terms is None or record.ended:
             raise BadRequest(
                 errors.INVALID_REQUEST, "This session is not known; send `initialize` again.", status=404
             )
-        exchange = Exchange(scope, sink, *terms, self._questions.ask)
+        exchange = ClientCaller(context, sink, *terms, self._questions.ask)
         exchange.session, exchange.log_level = sink.session, record.log_level
         return exchange
 
     async def _run(
-        self, exchange: Exchange, request_id: messages.RequestId, method: str, params: Json
+        self, exchange: ClientCaller, request_id: messages.RequestId, method: str, params: Json
     ) -> Json | None:
         """Inline, in the front's own task. None if the client cancelled it."""
         # Without a session, nothing tells one client's id from another's.
-        key = (*exchange.scope.owner, exchange.session, request_id) if exchange.session else None
+        key = (*exchange.context.owner, exchange.session, request_id) if exchange.session else None
         exchange.request_id, exchange.is_stream = request_id, method == LISTEN
         self._admit(exchange)
         if key:
@@ -151,7 +153,7 @@ class Dispatcher:
             if exchange.modern and method in MAY_ASK:
                 if "requestState" in params and (owner := self.replicas.owner_of(params["requestState"])):
                     retry = Retry(
-                        exchange.scope.owner, method, params, exchange.progress_token, exchange.log_level
+                        exchange.context.owner, method, params, exchange.progress_token, exchange.log_level
                     )
                     return await self._forwarding.resume(owner, retry, exchange.sink)
                 if not _ASKABLE.isdisjoint(exchange.capabilities):
@@ -174,7 +176,7 @@ class Dispatcher:
                 if not self._by_session[key]:
                     del self._by_session[key]
 
-    def _admit(self, exchange: Exchange) -> None:
+    def _admit(self, exchange: ClientCaller) -> None:
         if len(self.open) >= self.max_requests:
             message = (
                 f"The gateway has {self.max_requests} requests open (`server.max_requests`). Retry in 1 s."
@@ -185,12 +187,12 @@ class Dispatcher:
         if self.draining and exchange.is_stream:
             exchange.stop()
 
-    async def _receive(self, message: Message, scope: Scope, session: str | None) -> None:
+    async def _receive(self, message: Message, context: RequestContext, session: str | None) -> None:
         """A notification, or the answer to a question."""
         if message.method is None:
-            await self._questions.answer(scope.identity.id, session, message)
+            await self._questions.answer(context.identity.id, session, message)
         elif message.method == messages.CANCELLED:
-            key = (*scope.owner, session, request_id := (message.params or {}).get("requestId"))
+            key = (*context.owner, session, request_id := (message.params or {}).get("requestId"))
             if session and type(request_id) in (str, int) and not self._cancel(key):
                 self.replicas.post(EVERYONE, "cancel", {"key": key})
         elif (
@@ -206,9 +208,9 @@ class Dispatcher:
             exchanges[0].cancel()
         return bool(exchanges)
 
-    async def stream_session(self, scope: Scope, sink: Sink, on_open: Callable[[], None]) -> None:
+    async def stream_session(self, context: RequestContext, sink: Sink, on_open: Callable[[], None]) -> None:
         """A legacy session's own stream, until the client or the gateway ends it."""
-        exchange = await self._legacy_exchange(scope, sink)
+        exchange = await self._legacy_exchange(context, sink)
         exchange.is_stream = True
         self._admit(exchange)
         try:
@@ -219,8 +221,8 @@ class Dispatcher:
             self.open.remove(exchange)
             exchange.detach()
 
-    async def end_session(self, scope: Scope, sink: Sink) -> None:
-        await self._sessions.end(await self._legacy_exchange(scope, sink))
+    async def end_session(self, context: RequestContext, sink: Sink) -> None:
+        await self._sessions.end(await self._legacy_exchange(context, sink))
 
     async def drain(self) -> None:
         """End the streams, and wait for the requests. A parked one can only go on through another replica."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import INTERNAL_ERROR, InvalidParams, RpcError
-from gateway.server.exchange import Sink
+from gateway.server.caller import Sink
 from gateway.server.parking import UNKNOWN_STATE, Parking, Retry
 from gateway.server.replicas import Replicas
 from gateway.store import StoreError

@@ -12,7 +12,7 @@ from gateway.config import Config
 from gateway.config.endpoint import MIN_OUTPUT_BYTES
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.messages import IDENTIFICATION, error_response
 from gateway.server.challenges import METADATA_PATH, challenge, resource_metadata
 from gateway.server.dispatcher import Answer, Dispatcher
@@ -62,7 +62,7 @@ class HttpFront:
                 response = await page(request)
                 response.headers.update(headers)
                 return response
-            return await self._serve(request, await self._scope(request, path), headers)
+            return await self._serve(request, await self._context(request, path), headers)
         except (Unauthorized, Forbidden) as error:
             status = 401 if isinstance(error, Unauthorized) else 403
             return _problem(status, str(error), headers | challenge(self._config, path, error))
@@ -72,7 +72,7 @@ class HttpFront:
             allowed = {"Allow": "POST"} if error.status == 405 else {}
             return json_response(error_response(None, error.body()), error.status, headers | allowed)
 
-    async def _scope(self, request: web.BaseRequest, path: str) -> Scope:
+    async def _context(self, request: web.BaseRequest, path: str) -> RequestContext:
         config = self._config
         if (found := self._paths.match(path)) is None:
             known = (
@@ -85,7 +85,7 @@ class HttpFront:
             )
         identity = await self._gatekeeper.identify(request.headers.get("Authorization"), path)
         self._gatekeeper.admit(identity, config.endpoints[found[0]], found[1])
-        scope = Scope(identity, *found, request.headers)
+        context = RequestContext(identity, *found, request.headers)
         if request.rel_url.raw_query_string and (limit := request.query.get("max_output_bytes")) is not None:
             if not (
                 limit.isascii() and limit.isdigit() and len(limit) < 19 and int(limit) >= MIN_OUTPUT_BYTES
@@ -93,15 +93,15 @@ class HttpFront:
                 raise BadRequest(
                     errors.INVALID_REQUEST, f"max_output_bytes must be a number from {MIN_OUTPUT_BYTES} up."
                 )
-            scope.max_output_bytes = int(limit)
-        return scope
+            context.max_output_bytes = int(limit)
+        return context
 
     async def _serve(
-        self, request: web.BaseRequest, scope: Scope, headers: dict[str, str]
+        self, request: web.BaseRequest, context: RequestContext, headers: dict[str, str]
     ) -> web.StreamResponse:
         config = self._config
         received = read_messages(await self._body(request)) if request.method == "POST" else None
-        if config is not self._config and not self._gatekeeper.renew(scope):
+        if config is not self._config and not self._gatekeeper.renew(context):
             raise Unauthorized("Access was withdrawn while the request was arriving.")
         if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
             headers["Connection"] = "close"
@@ -109,11 +109,11 @@ class HttpFront:
         reply.closed = request.transport is None
         try:
             if received is None:
-                answer = await self._serve_session(request, scope, reply)
+                answer = await self._serve_session(request, context, reply)
             elif isinstance(received, list):
-                answer = await self._dispatcher.serve_array(received, scope, reply)
+                answer = await self._dispatcher.serve_array(received, context, reply)
             else:
-                answer = await self._dispatcher.serve(received, scope, reply)
+                answer = await self._dispatcher.serve(received, context, reply)
             if self._dispatcher.draining:
                 headers["Connection"] = "close"
             return await reply.finish(answer)
@@ -144,7 +144,9 @@ class HttpFront:
             raise BadRequest(errors.INVALID_REQUEST, message, status=413)
         return body
 
-    async def _serve_session(self, request: web.BaseRequest, scope: Scope, reply: HttpReply) -> Answer:
+    async def _serve_session(
+        self, request: web.BaseRequest, context: RequestContext, reply: HttpReply
+    ) -> Answer:
         """GET opens a legacy session's stream, and DELETE ends the session."""
         if (
             request.method not in ("GET", "DELETE")
@@ -155,9 +157,9 @@ class HttpFront:
                 errors.INVALID_REQUEST, "This is an MCP endpoint; it takes POST requests.", status=405
             )
         if request.method == "DELETE":
-            await self._dispatcher.end_session(scope, reply)
+            await self._dispatcher.end_session(context, reply)
             return Answer(None, 204)
-        await self._dispatcher.stream_session(scope, reply, reply.start_stream)
+        await self._dispatcher.stream_session(context, reply, reply.start_stream)
         return Answer(None)
 
     def _health(self, path: str) -> web.Response:

@@ -9,10 +9,10 @@ from gateway.protocol.messages import IDENTIFICATION, LIST_CHANGED, SUBSCRIPTION
 from gateway.protocol.revisions import LEGACY, SUPPORTED
 from gateway.protocol.sessions import new_session
 from gateway.routing.router import Router
-from gateway.server.exchange import Exchange
+from gateway.server.caller import ClientCaller
 from gateway.server.sessions import Sessions
 
-Method = Callable[[Exchange, Json], Awaitable[Json]]
+Method = Callable[[ClientCaller, Json], Awaitable[Json]]
 
 LISTEN = "subscriptions/listen"
 
@@ -29,19 +29,19 @@ class EraMethods:
             "resources/unsubscribe": sessions.unsubscribe,
         }
 
-    async def _initialize(self, exchange: Exchange, params: Json) -> Json:
+    async def _initialize(self, exchange: ClientCaller, params: Json) -> Json:
         version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
-        description = await self._router.describe(exchange.scope)
+        description = await self._router.describe(exchange.context)
         exchange.sink.begin_session(new_session(version, object_in(params, "capabilities")))
         return {"protocolVersion": version, "serverInfo": IDENTIFICATION, **description}
 
-    async def _ping(self, exchange: Exchange, params: Json) -> Json:
+    async def _ping(self, exchange: ClientCaller, params: Json) -> Json:
         return {}
 
-    async def _discover(self, exchange: Exchange, params: Json) -> Json:
-        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.scope)}
+    async def _discover(self, exchange: ClientCaller, params: Json) -> Json:
+        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.context)}
 
-    async def _listen(self, exchange: Exchange, params: Json) -> Json:
+    async def _listen(self, exchange: ClientCaller, params: Json) -> Json:
         if type(params.get("notifications")) is not dict:
             raise InvalidParams("`notifications` must be an object.")
         wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: exchange.request_id}}

@@ -16,7 +16,7 @@ from gateway.protocol.codec import Json
 from gateway.protocol.errors import InvalidParams, LimitReached
 from gateway.protocol.messages import RequestId
 from gateway.protocol.questions import is_answer
-from gateway.server.exchange import Exchange, Sink
+from gateway.server.caller import ClientCaller, Sink
 from gateway.server.replicas import Replicas
 
 UNKNOWN_STATE = (
@@ -40,7 +40,9 @@ class Retry(NamedTuple):
 
 
 class _Work:
-    def __init__(self, exchange: Exchange, essence: tuple[Any, ...], work: Coroutine[Any, Any, Json]) -> None:
+    def __init__(
+        self, exchange: ClientCaller, essence: tuple[Any, ...], work: Coroutine[Any, Any, Json]
+    ) -> None:
         self.exchange, self.essence = exchange, essence
         self.questions: dict[str, tuple[str, Json, asyncio.Future[Json]]] = {}
         self.numbers = itertools.count(1)
@@ -55,16 +57,16 @@ class Parking:
 
     def __init__(self, replicas: Replicas) -> None:
         self._replicas = replicas
-        self._working: dict[Exchange, _Work] = {}
+        self._working: dict[ClientCaller, _Work] = {}
         self._parked: dict[str, _Work] = {}
         self._asking: Counter[str] = Counter()
 
-    def exchanges(self) -> list[Exchange]:
+    def exchanges(self) -> list[ClientCaller]:
         """Those whose work is still running."""
         return list(self._working)
 
     async def run(
-        self, exchange: Exchange, method: str, params: Json, task: Coroutine[Any, Any, Json]
+        self, exchange: ClientCaller, method: str, params: Json, task: Coroutine[Any, Any, Json]
     ) -> Json:
         work = self._working[exchange] = _Work(exchange, _essence(method, params), task)
         work.task.add_done_callback(lambda _: self._finished(work))
@@ -76,15 +78,15 @@ class Parking:
             work.task.exception()  # The client may never come back for it.
         work.news.set()
 
-    async def ask(self, exchange: Exchange, method: str, params: Json) -> Json:
+    async def ask(self, exchange: ClientCaller, method: str, params: Json) -> Json:
         if (work := self._working.get(exchange)) is None:
             raise InvalidParams("This kind of request cannot carry a question to the client.")
         if not work.counted:
-            if self._asking[exchange.scope.identity.id] >= self.settings.max_parked:
+            if self._asking[exchange.context.identity.id] >= self.settings.max_parked:
                 raise LimitReached(
                     f"{self.settings.max_parked} of your requests already wait for answers.", 10
                 )
-            self._asking[exchange.scope.identity.id] += 1
+            self._asking[exchange.context.identity.id] += 1
             work.counted = True
         key, answer = f"question-{next(work.numbers)}", asyncio.get_running_loop().create_future()
         work.questions[key] = (method, params, answer)
@@ -121,7 +123,7 @@ class Parking:
         work, answers = self._parked.get(params["requestState"]), params.get("inputResponses") or {}
         if (
             work is None
-            or work.exchange.scope.owner != tuple(retry.owner)
+            or work.exchange.context.owner != tuple(retry.owner)
             or work.essence != _essence(retry.method, params)
         ):
             raise InvalidParams(UNKNOWN_STATE)
@@ -152,7 +154,7 @@ class Parking:
     def _let_go(self, work: _Work) -> None:
         work.task.cancel()
         if work.counted:
-            self._asking -= Counter([work.exchange.scope.identity.id])
+            self._asking -= Counter([work.exchange.context.identity.id])
 
     async def close(self) -> None:
         for handle in list(self._parked):

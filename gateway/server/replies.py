@@ -9,8 +9,8 @@ from gateway.alarms import Alarms
 from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, encode, one_line
 from gateway.protocol.framing import KEEP_ALIVE, sse_event
+from gateway.server.caller import MAX_UNSENT_BYTES, Sink
 from gateway.server.dispatcher import Answer
-from gateway.server.exchange import MAX_UNSENT_BYTES, Sink
 
 STREAM_AFTER = 4.9
 KEEP_ALIVE_INTERVAL = 15.0

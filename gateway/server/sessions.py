@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, decode, decoder, encode
 from gateway.protocol.errors import InvalidParams
 from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS
 from gateway.routing.listening import MAX_SUBSCRIPTIONS, Listener
 from gateway.routing.router import Router
-from gateway.server.exchange import Exchange
+from gateway.server.caller import ClientCaller
 from gateway.server.replicas import EVERYONE, Replicas
 from gateway.store import Store, StoreError
 from gateway.tasks import Tasks
@@ -31,20 +31,20 @@ _RECORD = decoder(Record)
 _NOTHING = Record()
 
 
-def _key(scope: Scope, session: str) -> str:
+def _key(context: RequestContext, session: str) -> str:
     """A session's id grants nothing: another caller who presents it finds a record of their own."""
-    return "session:" + hashlib.sha256(encode([scope.owner, session])).hexdigest()
+    return "session:" + hashlib.sha256(encode([context.owner, session])).hexdigest()
 
 
 class Sessions:
     def __init__(self, router: Router, store: Store, replicas: Replicas) -> None:
         self._router, self._store, self._replicas = router, store, replicas
-        self._streams: dict[str, list[tuple[Exchange, Listener]]] = {}
+        self._streams: dict[str, list[tuple[ClientCaller, Listener]]] = {}
         self.tasks = Tasks()
         replicas.handlers["session"] = self._on_changed_elsewhere
 
-    async def record(self, scope: Scope, session: str) -> Record:
-        return await self._read(_key(scope, session))
+    async def record(self, context: RequestContext, session: str) -> Record:
+        return await self._read(_key(context, session))
 
     async def _read(self, key: str) -> Record:
         try:
@@ -54,10 +54,10 @@ class Sessions:
         return decode(stored, _RECORD) if stored else _NOTHING
 
     @asynccontextmanager
-    async def _editing(self, scope: Scope, session: str | None) -> AsyncIterator[Record]:
+    async def _editing(self, context: RequestContext, session: str | None) -> AsyncIterator[Record]:
         if session is None:
             raise InvalidParams("This needs a session; send the Mcp-Session-Id that `initialize` gave.")
-        async with self._store.lock(key := _key(scope, session)):
+        async with self._store.lock(key := _key(context, session)):
             yield (record := decode(await self._store.get(key) or b"{}", _RECORD))
             await self._store.put(key, encode(record), KEPT_SECONDS)
         self._replicas.post(EVERYONE, "session", {"key": key})
@@ -75,16 +75,16 @@ class Sessions:
             else:
                 await listener.subscribe(record.subscriptions)
 
-    async def set_level(self, exchange: Exchange, params: Json) -> Json:
+    async def set_level(self, exchange: ClientCaller, params: Json) -> Json:
         if params.get("level") not in LOG_LEVELS:
             raise InvalidParams(f"`level` must be one of: {', '.join(LOG_LEVELS)}.")
-        async with self._editing(exchange.scope, exchange.session) as record:
+        async with self._editing(exchange.context, exchange.session) as record:
             record.log_level = params["level"]
         return {}
 
-    async def subscribe(self, exchange: Exchange, params: Json) -> Json:
-        await self._router.check_subscription(exchange.scope, uri := params.get("uri", 0))
-        async with self._editing(exchange.scope, exchange.session) as record:
+    async def subscribe(self, exchange: ClientCaller, params: Json) -> Json:
+        await self._router.check_subscription(exchange.context, uri := params.get("uri", 0))
+        async with self._editing(exchange.context, exchange.session) as record:
             if uri not in record.subscriptions:
                 if len(record.subscriptions) >= MAX_SUBSCRIPTIONS or len(uri) > MAX_URI_LENGTH:
                     raise InvalidParams(
@@ -93,19 +93,19 @@ class Sessions:
                 record.subscriptions.append(uri)
         return {}
 
-    async def unsubscribe(self, exchange: Exchange, params: Json) -> Json:
-        async with self._editing(exchange.scope, exchange.session) as record:
+    async def unsubscribe(self, exchange: ClientCaller, params: Json) -> Json:
+        async with self._editing(exchange.context, exchange.session) as record:
             record.subscriptions = [uri for uri in record.subscriptions if uri != params.get("uri")]
         return {}
 
-    async def end(self, exchange: Exchange) -> None:
+    async def end(self, exchange: ClientCaller) -> None:
         with suppress(StoreError):
-            async with self._editing(exchange.scope, exchange.session) as record:
+            async with self._editing(exchange.context, exchange.session) as record:
                 record.log_level, record.subscriptions, record.ended = None, [], True
 
     @asynccontextmanager
-    async def stream(self, exchange: Exchange) -> AsyncIterator[None]:
-        key = _key(exchange.scope, exchange.session or "")
+    async def stream(self, exchange: ClientCaller) -> AsyncIterator[None]:
+        key = _key(exchange.context, exchange.session or "")
 
         def notify(method: str, params: Json) -> None:
             if streams and streams[-1][0] is exchange:  # A message goes on one stream only, the newest.

@@ -7,16 +7,16 @@ from contextlib import suppress
 
 from gateway.access.identity import Gatekeeper
 from gateway.protocol import errors
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import Refused
 from gateway.protocol.framing import Lines, Oversized
 from gateway.protocol.messages import CANCELLED, Message, error_response, notification
 from gateway.protocol.revisions import WITH_ARRAYS
 from gateway.protocol.sessions import new_session
+from gateway.server.caller import MAX_UNSENT_BYTES, Sink
 from gateway.server.dispatcher import Dispatcher
 from gateway.server.eras import BadRequest, read_messages
-from gateway.server.exchange import MAX_UNSENT_BYTES, Sink
 from gateway.server.methods import LISTEN
 from gateway.tasks import Tasks
 from gateway.telemetry.outlet import Outlet
@@ -24,12 +24,12 @@ from gateway.telemetry.outlet import Outlet
 
 class StdioFront(Sink):
     def __init__(
-        self, dispatcher: Dispatcher, gatekeeper: Gatekeeper, scope: Scope, max_request_bytes: int
+        self, dispatcher: Dispatcher, gatekeeper: Gatekeeper, context: RequestContext, max_request_bytes: int
     ) -> None:
         super().__init__()
         self.session = new_session(WITH_ARRAYS, {})  # Until ``initialize``; a cancellation needs one.
         self._tasks = Tasks()
-        self._dispatcher, self._scope, self._limit = dispatcher, scope, max_request_bytes
+        self._dispatcher, self._context, self._limit = dispatcher, context, max_request_bytes
         self._gatekeeper, self._new_session = gatekeeper, False
         self._stdout = Outlet(1)
 
@@ -74,12 +74,12 @@ class StdioFront(Sink):
                 message = f"The request is larger than `server.max_request_bytes` ({self._limit})."
                 raise BadRequest(errors.INVALID_REQUEST, message)
             received = read_messages(line)
-            if not self._gatekeeper.renew(self._scope):
+            if not self._gatekeeper.renew(self._context):
                 return self._turn_away(received if isinstance(received, list) else [received])
             if isinstance(received, list):
-                answer = await self._dispatcher.serve_array(received, self._scope, self)
+                answer = await self._dispatcher.serve_array(received, self._context, self)
             else:
-                answer = await self._dispatcher.serve(received, self._scope, self)
+                answer = await self._dispatcher.serve(received, self._context, self)
         except BadRequest as error:
             return self.send(error_response(None, error.body()))
         if answer.message is not None:
@@ -88,7 +88,7 @@ class StdioFront(Sink):
             self.send(notification(CANCELLED, {"requestId": received.id}))  # Stdio has no stream to close.
         if self._new_session:
             self._new_session = False
-            await self._dispatcher.stream_session(self._scope, self, lambda: None)
+            await self._dispatcher.stream_session(self._context, self, lambda: None)
         return None
 
     def _turn_away(self, received: list[Message]) -> None:

@@ -9,24 +9,24 @@ from urllib.parse import quote
 from gateway.config.endpoint import unsafe_because
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.variables import blanks, fill
-from gateway.protocol.caller import Identity, Scope
+from gateway.protocol.caller import Identity, RequestContext
 from gateway.protocol.errors import Refused
 
 CALLER_DIR = "caller.dir"
 
 
-def values_for(settings: UpstreamSettings, scope: Scope, state_dir: Path) -> dict[str, str]:
-    return {blank: _value(blank, scope, state_dir) for blank in settings.blanks}
+def values_for(settings: UpstreamSettings, context: RequestContext, state_dir: Path) -> dict[str, str]:
+    return {blank: _value(blank, context, state_dir) for blank in settings.blanks}
 
 
-def _value(blank: str, scope: Scope, state_dir: Path) -> str:
+def _value(blank: str, context: RequestContext, state_dir: Path) -> str:
     if blank == CALLER_DIR:
-        return str(state_dir / "callers" / _folder_name(scope.identity))
+        return str(state_dir / "callers" / _folder_name(context.identity))
     kind, _, name = blank.partition(".")
     if kind == "route":
-        values = [scope.route[name]] if name in scope.route else []
+        values = [context.route[name]] if name in context.route else []
     else:
-        values = [scope.identity.name] if name == "name" else scope.identity.claim(name)
+        values = [context.identity.name] if name == "name" else context.identity.claim(name)
     if len(values) != 1:
         raise Refused(f"It needs one value for ${{{blank}}}, and this caller has {len(values) or 'none'}.")
     if reason := unsafe_because(values[0]):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import structlog
 from tenacity import RetryCallState
 
-from gateway.catalog.listing import Listing, Offer
+from gateway.catalog.listing import Listing, RawListing
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.errors import (
     Rejected,
@@ -23,10 +23,10 @@ from gateway.protocol.errors import (
 from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.telemetry.redaction import redact
-from gateway.upstreams.changes import fetch_offer, until_it_works
-from gateway.upstreams.dialer import Dialer
-from gateway.upstreams.link import Link
-from gateway.upstreams.slot import Slot
+from gateway.upstreams.mcp.changes import fetch_offer, until_it_works
+from gateway.upstreams.mcp.connection import Connection
+from gateway.upstreams.mcp.dialer import Dialer
+from gateway.upstreams.mcp.link import Link
 
 log = structlog.get_logger()
 
@@ -81,10 +81,10 @@ class Lister:
     def version(self) -> str | None:
         return self._dialer.version
 
-    def _new_slot(self, owner: str, legacy: bool) -> Slot:
-        return Slot(partial(self._dialer.dial, owner, legacy), self._link_ended, owner, self._tasks)
+    def _new_slot(self, owner: str, legacy: bool) -> Connection:
+        return Connection(partial(self._dialer.dial, owner, legacy), self._link_ended, owner, self._tasks)
 
-    def _link_ended(self, slot: Slot, link: Link) -> None:
+    def _link_ended(self, slot: Connection, link: Link) -> None:
         if slot is self._main and self._supervisor and not self.closed:
             if not (link.rejected or link.shared):
                 self._fail(link.failure or "")
@@ -136,7 +136,7 @@ class Lister:
         self._listed.set()
         return changed
 
-    async def _fetch(self) -> Offer:
+    async def _fetch(self) -> RawListing:
         link = await self._main.connect(patient=True)
         self._stale.clear()
         try:
@@ -151,7 +151,7 @@ class Lister:
                 link.retire(reason)
             raise Unavailable(reason) from None
 
-    async def _reshape(self, offer: Offer) -> None:
+    async def _reshape(self, offer: RawListing) -> None:
         """Apply today's settings and pins, again if they change meanwhile."""
         shape = None
         while shape is not self._around.shape:

@@ -9,12 +9,12 @@ from gateway.catalog.listing import build_listing
 from gateway.catalog.pins import Pins
 from gateway.config import Config
 from gateway.config.upstream import UpstreamSettings
-from gateway.protocol.caller import Scope
+from gateway.protocol.caller import RequestContext
 from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.upstreams.filling import filled, values_for
+from gateway.upstreams.instance import Instance, at_capacity
 from gateway.upstreams.lister import Surroundings
-from gateway.upstreams.source import Source, at_capacity
 
 SWEEP_INTERVAL = 0.5
 MAX_RESETS = 10_000
@@ -29,7 +29,7 @@ _SHAPING = {
 class _Upstream:
     def __init__(self, settings: UpstreamSettings, isolated: bool, around: Surroundings) -> None:
         self.settings, self.isolated, self.around = settings, isolated, around
-        self.sources: dict[tuple[str, ...], Source] = {}
+        self.sources: dict[tuple[str, ...], Instance] = {}
 
     def runs_as(self, settings: UpstreamSettings, isolated: bool) -> bool:
         same = self.settings.model_dump(exclude=_SHAPING) == settings.model_dump(exclude=_SHAPING)
@@ -48,10 +48,10 @@ def _to_give_way(name: str, upstream: _Upstream) -> tuple[str, ...] | None:
 
 class Pool:
     def __init__(self, store: Store) -> None:
-        self.on_change: Callable[[Source], None] = lambda source: None
+        self.on_change: Callable[[Instance], None] = lambda source: None
         self._store = store
         self._upstreams: dict[str, _Upstream] = {}
-        self._retiring: set[Source] = set()
+        self._retiring: set[Instance] = set()
         self._shaping = asyncio.Lock()
         self._tasks = Tasks()
         self._sweeper = self._tasks.spawn(self._sweep())
@@ -73,7 +73,7 @@ class Pool:
             around = Surroundings(self._store, self._state_dir, shape, self._shaping, self._changed, resets)
             upstream = self._upstreams[name] = _Upstream(settings, isolated, around)
             if not settings.blanks:
-                upstream.sources[()] = Source(name, (), settings, None if isolated else "", around)
+                upstream.sources[()] = Instance(name, (), settings, None if isolated else "", around)
         for upstream in before.values():
             self._retiring.update(upstream.sources.values())
         self._retire()
@@ -89,7 +89,7 @@ class Pool:
                 if not slot.calls:
                     slot.stop("its settings changed")
 
-    def _changed(self, source: Source) -> None:
+    def _changed(self, source: Instance) -> None:
         self.on_change(source)
 
     def _reshape(self, upstream: _Upstream) -> None:
@@ -100,28 +100,28 @@ class Pool:
                 # In the foreground: a tool that was just excluded must not be callable for another moment.
                 source.listing = upstream.around.shape(source.settings, source.listing.offer)
 
-    def key_of(self, name: str, scope: Scope) -> tuple[str, ...]:
+    def key_of(self, name: str, context: RequestContext) -> tuple[str, ...]:
         """Which of an upstream's sources serves this scope. Raises ``Refused`` for unusable values."""
         upstream = self._upstreams[name]
-        values = tuple(values_for(upstream.settings, scope, self._state_dir).values())
-        return (*values, scope.identity.id) if values and upstream.isolated else values
+        values = tuple(values_for(upstream.settings, context, self._state_dir).values())
+        return (*values, context.identity.id) if values and upstream.isolated else values
 
-    def source(self, name: str, scope: Scope) -> Source:
-        upstream, key = self._upstreams[name], self.key_of(name, scope)
+    def source(self, name: str, context: RequestContext) -> Instance:
+        upstream, key = self._upstreams[name], self.key_of(name, context)
         if key not in upstream.sources:
             spare = _to_give_way(name, upstream)
             settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
             closing = self._drop(upstream.sources.pop(spare)) if spare else None
-            owner = scope.identity.id if upstream.isolated else ""
-            upstream.sources[key] = Source(name, key, settings, owner, upstream.around, closing)
+            owner = context.identity.id if upstream.isolated else ""
+            upstream.sources[key] = Instance(name, key, settings, owner, upstream.around, closing)
         return upstream.sources[key]
 
-    def _drop(self, source: Source) -> asyncio.Task[None]:
+    def _drop(self, source: Instance) -> asyncio.Task[None]:
         source.closed = True
         self.on_change(source)
         return self._tasks.spawn(source.close())
 
-    def sources(self, name: str | None = None) -> Iterator[Source]:
+    def sources(self, name: str | None = None) -> Iterator[Instance]:
         for upstream in self._upstreams.values() if name is None else [self._upstreams[name]]:
             yield from upstream.sources.values()
 

@@ -7,8 +7,8 @@ import typer
 from typer.testing import CliRunner
 
 from gateway.cli.connect import command
-from gateway.config.clients.importing import import_servers
-from gateway.config.clients.snippets import CLIENTS, snippet
+from gateway.config.snippets import CLIENTS, snippet
+from gateway.importer.importing import import_servers
 
 URL = "http://127.0.0.1:8000/mcp"
 OPEN = "upstreams: {}\n"

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from gateway.cli.import_ import command
 from gateway.config import load_config
-from gateway.config.clients.importing import import_servers
+from gateway.importer.importing import import_servers
 
 LISTS = Path(__file__).with_name("lists")
 SAMPLES = sorted(path.name for path in LISTS.iterdir())

@@ -8,9 +8,9 @@ import pytest
 import yaml
 from pydantic import TypeAdapter
 
-from gateway.config.clients.snippets import CLIENTS, snippet
 from gateway.config.load import model_in
 from gateway.config.models import Config
+from gateway.config.snippets import CLIENTS, snippet
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE = (DOCS / "configuration.md").read_text("utf-8")

@@ -6,7 +6,7 @@ import jsonschema_rs
 import pytest
 import yaml
 
-from gateway.config.clients.importing import import_servers
+from gateway.importer.importing import import_servers
 from tests.config.schema import PATH, config_schema
 
 ROOT = Path(__file__).parents[2]

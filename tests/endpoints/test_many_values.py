@@ -10,10 +10,10 @@ from contextlib import suppress
 import pytest
 from aiohttp import web
 
-from gateway.protocol.caller import ANYONE, Scope
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.errors import LimitReached
 from gateway.routing.views import View
-from gateway.upstreams.source import Source
+from gateway.upstreams.instance import Instance
 from tests.support import mock
 from tests.support.client import LEGACY
 from tests.support.running import as_process, eventually
@@ -47,7 +47,7 @@ async def test_ten_thousand_values_start_no_more_than_the_cap_and_memory_levels_
     views, objects = gateway.gateway.router.views, []
     for half in range(2):
         for number in range(5000):  # Where every request begins; HTTP would add only seconds.
-            assert "up" in views.of(Scope(ANYONE, "org", {"org": f"{half}-{number}"})).refused
+            assert "up" in views.of(RequestContext(ANYONE, "org", {"org": f"{half}-{number}"})).refused
         objects.append(alive().total())
     assert objects[1] - objects[0] < 500
     assert len(list(gateway.gateway.pool.sources())) == 2
@@ -68,7 +68,7 @@ async def test_values_with_no_state_take_turns_and_leave_nothing_behind(serve, u
     probes = [each for each in up.requests if each.headers.get("Mcp-Method") == "server/discover"]
     assert len(probes) == 31  # The one in use never gave way.
     await eventually(lambda: len(up.listeners) <= 3)
-    await eventually(lambda: max((alive() - before)[kind] for kind in (Source, View)) <= 3)
+    await eventually(lambda: max((alive() - before)[kind] for kind in (Instance, View)) <= 3)
 
 
 async def test_a_place_is_not_taken_from_the_request_that_waited_for_it(serve, upstream):
@@ -79,7 +79,7 @@ async def test_a_place_is_not_taken_from_the_request_that_waited_for_it(serve, u
         await asyncio.sleep(0)
     while not call.done():  # Others ask for the place at every turn of the loop.
         with suppress(LimitReached):
-            gateway.gateway.pool.source("up", Scope(ANYONE, "org", {"org": "second"}))
+            gateway.gateway.pool.source("up", RequestContext(ANYONE, "org", {"org": "second"}))
         await asyncio.sleep(0)
     assert await call == "nothing"
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from gateway.upstreams import stdio
+from gateway.upstreams.transports import stdio
 from tests.support import unruly
 from tests.support.client import MODERN, text_of
 from tests.support.running import eventually

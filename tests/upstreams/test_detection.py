@@ -7,7 +7,8 @@ import sys
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import handshake, sse
+from gateway.upstreams.mcp import handshake
+from gateway.upstreams.transports import sse
 from tests.support import mock
 from tests.support.client import LEGACY, MODERN
 from tests.support.running import eventually

@@ -6,7 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import http as transport
+from gateway.upstreams.transports import http as transport
 from tests.support.client import LEGACY, RpcFailure, text_of
 from tests.support.mock import text, tool
 from tests.support.running import eventually

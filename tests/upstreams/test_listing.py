@@ -7,7 +7,8 @@ import time
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import changes, lister
+from gateway.upstreams import lister
+from gateway.upstreams.mcp import changes
 from tests.support.client import listening
 from tests.support.mock import HANG_UP, Failure, tool
 from tests.support.running import eventually

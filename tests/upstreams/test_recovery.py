@@ -8,7 +8,7 @@ import socket
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import changes, link
+from gateway.upstreams.mcp import changes, link
 from tests.support import mock
 from tests.support.client import LEGACY, MODERN, RpcFailure, text_of
 from tests.support.running import eventually, free_port

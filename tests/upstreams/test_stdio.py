@@ -13,7 +13,7 @@ import pytest
 
 from gateway.app import Gateway
 from gateway.config import load_config
-from gateway.upstreams import stdio
+from gateway.upstreams.transports import stdio
 from tests.bench.processes import family
 from tests.support import mock
 from tests.support.running import as_process, eventually, write_config

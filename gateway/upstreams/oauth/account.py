@@ -23,8 +23,8 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.errors import Unavailable
 from gateway.store import Store
 from gateway.telemetry.redaction import hide
-from gateway.upstreams.network import proxy_for, trust_for
 from gateway.upstreams.oauth.vault import open_vault
+from gateway.upstreams.transports.network import proxy_for, trust_for
 
 # Records are keyed by their owner. Today every caller uses the same sign-in.
 OWNER = "shared"

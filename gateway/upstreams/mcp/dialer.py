@@ -10,15 +10,15 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import MalformedJson, encode
 from gateway.protocol.errors import Rejected, RpcError, Unavailable, UpstreamError
 from gateway.store import Store
-from gateway.upstreams.changes import follow_changes
-from gateway.upstreams.handshake import ProbeFailed, discover, initialize, speaks_modern
-from gateway.upstreams.http import HttpTransport
-from gateway.upstreams.http_client import HttpClient
-from gateway.upstreams.link import Link
-from gateway.upstreams.shared_session import join_session
-from gateway.upstreams.sse import SseTransport
-from gateway.upstreams.stdio import StdioTransport
-from gateway.upstreams.transport import Transport
+from gateway.upstreams.mcp.changes import follow_changes
+from gateway.upstreams.mcp.handshake import ProbeFailed, discover, initialize, speaks_modern
+from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.mcp.shared_session import join_session
+from gateway.upstreams.transports.base import Transport
+from gateway.upstreams.transports.client import HttpClient
+from gateway.upstreams.transports.http import HttpTransport
+from gateway.upstreams.transports.sse import SseTransport
+from gateway.upstreams.transports.stdio import StdioTransport
 
 Handshake = Callable[[Link], Awaitable[None]]
 

@@ -12,7 +12,7 @@ from gateway.protocol.errors import REFUSED, OutcomeUnknown, RpcError
 from gateway.protocol.messages import APPS_EXTENSION, RequestId, error_response, response
 from gateway.protocol.questions import LIST_ROOTS
 from gateway.tasks import Tasks
-from gateway.upstreams.transport import Pending
+from gateway.upstreams.transports.base import Pending
 
 MAX_QUESTIONS = 100  # Open at once for one call, and for no call.
 

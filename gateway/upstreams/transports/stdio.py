@@ -17,8 +17,8 @@ from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import Unavailable
 from gateway.protocol.framing import Lines
 from gateway.telemetry.redaction import redact
-from gateway.upstreams.transport import Pending, Transport
-from gateway.upstreams.watchdog import watchdog
+from gateway.upstreams.transports.base import Pending, Transport
+from gateway.upstreams.transports.watchdog import watchdog
 
 log = structlog.get_logger()
 

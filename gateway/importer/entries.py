@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config import secrets
-from gateway.config.clients.fields import OAuthFields, ServerFields
-from gateway.config.clients.lists import Entry
-from gateway.config.clients.values import Translator, Variables
+from gateway.importer.fields import OAuthFields, ServerFields
+from gateway.importer.lists import Entry
+from gateway.importer.values import Translator, Variables
 
 # The gateway detects the transport itself, and approvals get a note of their own.
 _NOT_WORTH_A_NOTE = {"type", "transport", "transportType", "url", "name", "gallery", "version", "required"}

@@ -22,8 +22,8 @@ from gateway.protocol.framing import Events
 from gateway.protocol.messages import MESSAGE, Message
 from gateway.protocol.revisions import MODERN
 from gateway.tasks import Tasks
-from gateway.upstreams.http_client import NETWORK_ERRORS, HttpClient, broken
-from gateway.upstreams.transport import Pending, Transport
+from gateway.upstreams.transports.base import Pending, Transport
+from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient, broken
 
 EVENT_STREAM = "text/event-stream"
 POST_HEADERS = {"Content-Type": "application/json", "Accept": f"application/json, {EVENT_STREAM}"}

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import Unavailable
 from gateway.tasks import Tasks
-from gateway.upstreams.changes import check_life, until_it_works, watch_resource
-from gateway.upstreams.link import Link
+from gateway.upstreams.mcp.changes import check_life, until_it_works, watch_resource
+from gateway.upstreams.mcp.link import Link
 
 # After a failed attempt, calls fail at once for this long, and then wait only briefly for the next.
 COOLDOWN = 0.25
@@ -25,11 +25,11 @@ class _Subscription:
     task: asyncio.Task[None] = field(init=False)
 
 
-class Slot:
+class Connection:
     def __init__(
         self,
         dial: Callable[[Link | None], Awaitable[Link]],
-        on_end: Callable[["Slot", Link], None],
+        on_end: Callable[["Connection", Link], None],
         owner: str,
         tasks: Tasks,
     ) -> None:

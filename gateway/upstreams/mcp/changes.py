@@ -9,14 +9,14 @@ from msgspec import Raw
 from msgspec.json import Decoder
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
 
-from gateway.catalog.listing import Offer
+from gateway.catalog.listing import RawListing
 from gateway.protocol import errors
 from gateway.protocol.codec import Json, MalformedJson, decode, value_of
 from gateway.protocol.errors import RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import LIST_CHANGED, object_in
 from gateway.telemetry.redaction import redact
-from gateway.upstreams.calling import modern_meta
-from gateway.upstreams.link import Link
+from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.mcp.requests import modern_meta
 
 log = structlog.get_logger()
 
@@ -42,9 +42,9 @@ async def _ask(link: Link, method: str, params: Json, on_open: Callable[[], None
     return await link.request(method, params, on_acknowledged=on_open)
 
 
-async def fetch_offer(link: Link, previous: Offer | None) -> Offer:
-    last = previous or Offer(link.modern, {}, "", [], [], [], [])
-    return Offer(
+async def fetch_offer(link: Link, previous: RawListing | None) -> RawListing:
+    last = previous or RawListing(link.modern, {}, "", [], [], [], [])
+    return RawListing(
         link.modern,
         link.capabilities,
         link.instructions,

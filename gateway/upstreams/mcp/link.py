@@ -20,8 +20,8 @@ from gateway.protocol.framing import Oversized
 from gateway.protocol.messages import MAX_DEPTH, MESSAGE, Message, RequestId, object_in
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
-from gateway.upstreams.questions import OpenQuestions
-from gateway.upstreams.transport import NO_HEADERS, OnProgress, Pending, Transport
+from gateway.upstreams.mcp.questions import OpenQuestions
+from gateway.upstreams.transports.base import NO_HEADERS, OnProgress, Pending, Transport
 
 log = structlog.get_logger()
 
@@ -132,7 +132,7 @@ class Link:
 
     def _abandon(self, pending: Pending) -> None:
         if caller := pending.caller:
-            self._abandoned.pop(who := (caller.scope.identity.id, caller.session), None)
+            self._abandoned.pop(who := (caller.context.identity.id, caller.session), None)
             self._abandoned[who] = self._loop.time()
             if len(self._abandoned) > 2:  # Two are enough to show that someone else's call may be running.
                 del self._abandoned[next(iter(self._abandoned))]
@@ -237,7 +237,7 @@ class Link:
         calls = list(itertools.islice(running, 2))
         if len(calls) != 1 or self.shared or (caller := calls[0].caller) is None:
             return None
-        recently, who = self._loop.time() - ABANDONED_SECONDS, (caller.scope.identity.id, caller.session)
+        recently, who = self._loop.time() - ABANDONED_SECONDS, (caller.context.identity.id, caller.session)
         return (
             None if any(at > recently and other != who for other, at in self._abandoned.items()) else calls[0]
         )

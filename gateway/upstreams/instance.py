@@ -16,15 +16,15 @@ from gateway.protocol.errors import (
 )
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.protocol.revisions import MODERN
-from gateway.upstreams.calling import Request, send
-from gateway.upstreams.link import Link
 from gateway.upstreams.lister import Lister, Surroundings
-from gateway.upstreams.slot import Slot
+from gateway.upstreams.mcp.connection import Connection
+from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.mcp.requests import Request, send
 
 IDLE = "it was idle"
 
 
-class Source(Lister):
+class Instance(Lister):
     def __init__(
         self,
         name: str,
@@ -42,7 +42,7 @@ class Source(Lister):
         self.key = key
         self.awaited = 0  # Requests that wait for ``settled``, and are about to use it.
         self._isolated = owner is None
-        self._slots: dict[tuple[str, bool], Slot] = {}
+        self._slots: dict[tuple[str, bool], Connection] = {}
         self._speaks_legacy_too = settings.protocol == "auto"
 
     @property
@@ -59,15 +59,15 @@ class Source(Lister):
         return self._dialer.version == MODERN and self.settings.url is not None
 
     @property
-    def slots(self) -> list[Slot]:
+    def slots(self) -> list[Connection]:
         return [self._main, *self._slots.values()]
 
-    def slot_for(self, caller: Caller) -> Slot:
+    def slot_for(self, caller: Caller) -> Connection:
         if self.closed:
             raise Unavailable("its settings have just changed; try again")
         # A server of both eras is called in the caller's. Modern HTTP keeps no state to isolate.
         legacy = self._modern_http and self._speaks_legacy_too and not caller.modern
-        owner = caller.scope.identity.id if self._isolated and (legacy or not self._modern_http) else ""
+        owner = caller.context.identity.id if self._isolated and (legacy or not self._modern_http) else ""
         self._main.last_used = time.monotonic()  # The listing stays fresh while any link is in use.
         if self._supervisor is None:
             self._supervisor = self._tasks.spawn(self._supervise())
@@ -80,7 +80,7 @@ class Source(Lister):
             slot = self._slots[owner, legacy] = self._new_slot(owner or self._main.owner, legacy)
         return slot
 
-    async def slot_to_watch(self, caller: Caller) -> Slot:
+    async def slot_to_watch(self, caller: Caller) -> Connection:
         """A subscription keeps its slot, so it first learns whether the server speaks the caller's era."""
         if (slot := self.slot_for(caller)).link is None and self._modern_http and not self.failure:
             try:
@@ -117,7 +117,7 @@ class Source(Lister):
             ]
         return result
 
-    def _recover(self, error: RpcError, slot: Slot, link: Link | None) -> bool:
+    def _recover(self, error: RpcError, slot: Connection, link: Link | None) -> bool:
         """Whether the request provably did not run, and may succeed if it is sent again."""
         if isinstance(error, Rejected):
             if link:
@@ -137,7 +137,7 @@ class Source(Lister):
             name = request.params["name"]
             request.marks = next((tool.marks for tool in self.listing.tools if tool.original == name), {})
 
-    def _link_ended(self, slot: Slot, link: Link) -> None:
+    def _link_ended(self, slot: Connection, link: Link) -> None:
         stateless = self.settings.stateless or (link.modern and link.transport.has_streams)
         lives_on = link.shared and not link.rejected
         if slot.served and not stateless and not lives_on and (slot.owner or link.failure == IDLE):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from gateway.protocol.codec import Json, encode, parse
 from gateway.protocol.errors import Rejected, RpcError, UpstreamError
 from gateway.store import Store, StoreError
-from gateway.upstreams.handshake import agree, initialize
-from gateway.upstreams.link import Link
+from gateway.upstreams.mcp.handshake import agree, initialize
+from gateway.upstreams.mcp.link import Link
 
 RENEW_INTERVAL = 30.0
 RETRY_INTERVAL = 0.5

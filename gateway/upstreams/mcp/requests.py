@@ -14,9 +14,14 @@ from gateway.protocol.errors import InvalidParams, OutcomeUnknown, RpcError, Una
 from gateway.protocol.headers import PARAM, Marks, param_headers
 from gateway.protocol.messages import IDENTIFICATION, LOG_LEVELS, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
-from gateway.upstreams.link import Link
-from gateway.upstreams.questions import MAX_QUESTIONS, answer_question, answers_itself, declared_capabilities
-from gateway.upstreams.transport import NO_HEADERS, OnProgress
+from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.mcp.questions import (
+    MAX_QUESTIONS,
+    answer_question,
+    answers_itself,
+    declared_capabilities,
+)
+from gateway.upstreams.transports.base import NO_HEADERS, OnProgress
 
 MAX_ROUNDS = 20
 RESUMING = ("requestState", "inputResponses")
@@ -107,7 +112,7 @@ async def _answers(settings: UpstreamSettings, questions: dict[str, Json], calle
 
 def _headers(link: Link, request: Request) -> Mapping[str, str]:
     """Built afresh: nothing of the caller's request goes on unless it is named here."""
-    received = request.caller.scope.headers or NO_HEADERS
+    received = request.caller.context.headers or NO_HEADERS
     headers = {name: received[name] for name in link.settings.forward_headers if name in received}
     if link.modern and request.method == "tools/call":
         if request.direct and request.caller.modern:

@@ -10,7 +10,9 @@ from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import Rejected, Unavailable, UpstreamError
 from gateway.protocol.framing import Events
 from gateway.tasks import Tasks
-from gateway.upstreams.http import (
+from gateway.upstreams.transports.base import Pending, Transport
+from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient
+from gateway.upstreams.transports.http import (
     EVENT_STREAM,
     POST_HEADERS,
     STALE,
@@ -19,8 +21,6 @@ from gateway.upstreams.http import (
     linger,
     status_error,
 )
-from gateway.upstreams.http_client import NETWORK_ERRORS, HttpClient
-from gateway.upstreams.transport import Pending, Transport
 
 ENDPOINT_TIMEOUT = 10
 

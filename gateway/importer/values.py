@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from gateway.config import secrets
-from gateway.config.clients.lists import Entry, table
 from gateway.config.variables import blanks, fill
+from gateway.importer.lists import Entry, table
 
 _BRACES = r"\$\{(?P<inside>[^{}]*)\}"
 _REFERENCE = {

@@ -8,10 +8,10 @@ from gateway.protocol.codec import Json, MalformedJson, value_of
 from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import IDENTIFICATION, list_in, object_in
 from gateway.protocol.revisions import LEGACY, MODERN
-from gateway.upstreams.calling import modern_meta
-from gateway.upstreams.link import Link
-from gateway.upstreams.questions import declared_capabilities
-from gateway.upstreams.transport import NO_HEADERS
+from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.mcp.questions import declared_capabilities
+from gateway.upstreams.mcp.requests import modern_meta
+from gateway.upstreams.transports.base import NO_HEADERS
 
 # Some legacy servers never answer a method that they do not know.
 PROBE_PATIENCE = 3.0

@@ -13,15 +13,15 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from gateway.config import rules
-from gateway.config.clients.editing import replace_file, with_upstreams
-from gateway.config.clients.entries import Conversion
-from gateway.config.clients.lists import Entry, read_entries, table
-from gateway.config.clients.snippets import KEY_VARIABLE
-from gateway.config.clients.values import Variables
 from gateway.config.document import ConfigError, Document
 from gateway.config.load import ADMIN_KEY_NAME, explain
 from gateway.config.models import Config, ServerSettings, is_loopback
+from gateway.config.snippets import KEY_VARIABLE
 from gateway.config.variables import expand
+from gateway.importer.editing import replace_file, with_upstreams
+from gateway.importer.entries import Conversion
+from gateway.importer.lists import Entry, read_entries, table
+from gateway.importer.values import Variables
 
 _IDENTITY = ("command", "args", "cwd", "env", "url", "headers")
 _REQUIRED = re.compile(r"(?<!\$)\$\{(\w+)\}")

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from gateway.protocol.caller import Caller, Scope
+from gateway.protocol.caller import Caller, RequestContext
 from gateway.protocol.codec import Json
 from gateway.protocol.messages import RequestId, notification
 from gateway.protocol.questions import adapt_question, check_askable
@@ -21,7 +21,7 @@ class Sink:
     closed = False
 
     def __init__(self) -> None:
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[ClientCaller] = []
 
     def close(self) -> None:
         self.closed = True
@@ -35,15 +35,17 @@ class Sink:
         """Tell the client its new session."""
 
 
-Asker = Callable[["Exchange", str, Json], Awaitable[Json]]
+Asker = Callable[["ClientCaller", str, Json], Awaitable[Json]]
 
 
-class Exchange(Caller):
+class ClientCaller(Caller):
     request_id: RequestId | None = None  # None for a legacy session's own stream.
     is_stream = False  # It only listens, and has no end of its own.
 
-    def __init__(self, scope: Scope, sink: Sink, version: str, capabilities: Json, asker: Asker) -> None:
-        self.scope, self.sink, self.version, self.capabilities = scope, sink, version, capabilities
+    def __init__(
+        self, context: RequestContext, sink: Sink, version: str, capabilities: Json, asker: Asker
+    ) -> None:
+        self.context, self.sink, self.version, self.capabilities = context, sink, version, capabilities
         self.modern = version == MODERN
         self.asker = asker
         self.cancelled = False
@@ -95,7 +97,7 @@ class Exchange(Caller):
 
     async def stay_open(self) -> None:
         """Until it is stopped, or its token expires."""
-        self._ended, expires_at = asyncio.Event(), self.scope.identity.expires_at
+        self._ended, expires_at = asyncio.Event(), self.context.identity.expires_at
         timer = None if expires_at is None else self._loop.call_later(expires_at - time.time(), self.stop)
         try:
             if not self.stopped:

@@ -15,7 +15,7 @@ from gateway import __version__
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store import Store
-from gateway.upstreams.network import UNTRUSTED, proxy_for, trust_for
+from gateway.upstreams.transports.network import UNTRUSTED, proxy_for, trust_for
 
 if TYPE_CHECKING:
     from gateway.upstreams.oauth.bearer import Bearer

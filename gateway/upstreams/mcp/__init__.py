@@ -1,0 +1,1 @@
+"""Upstreams that speak MCP: connecting, listing and sending requests, over any transport."""
