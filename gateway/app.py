@@ -15,9 +15,10 @@ from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
 from gateway.protocol.caller import RequestContext
 from gateway.routing.router import Router
+from gateway.routing.runtime import Current, Runtime
 from gateway.server.dispatcher import Dispatcher
 from gateway.server.http import HttpFront
-from gateway.server.listener import Listener
+from gateway.server.listener import HttpServer
 from gateway.server.stdio import StdioFront
 from gateway.store import StoreError, open_store
 from gateway.tasks import Tasks
@@ -37,7 +38,7 @@ class Gateway:
 
     def __init__(self, config: Config) -> None:
         pins, self._tracer = read_pins(config), _tracer(config)
-        self.config, self.gatekeeper = config, Gatekeeper(config)
+        self._current = Current(Runtime(config, None))
         try:
             self.store = open_store(config.redis)
         except StoreError as error:
@@ -45,10 +46,18 @@ class Gateway:
         self.pool = Pool(self.store)
         self.activity = Activity(self._upstreams_up)
         self.router = Router(self.pool, self.store, self.activity, self._tracer)
-        self._dispatcher = Dispatcher(self.router, self.gatekeeper, self.store)
-        self._front = HttpFront(self._dispatcher, self.gatekeeper, self.activity, {"console": self._console})
+        self._dispatcher = Dispatcher(self._current, self.router, self.store)
+        self._front = HttpFront(self._current, self._dispatcher, self.activity, {"console": self._console})
         self._tasks = Tasks()
         self._apply(config, pins)
+
+    @property
+    def config(self) -> Config:
+        return self._current.runtime.config
+
+    @property
+    def gatekeeper(self) -> Gatekeeper:
+        return self._current.runtime.gatekeeper
 
     def _upstreams_up(self) -> dict[str, bool]:
         return {
@@ -62,13 +71,11 @@ class Gateway:
 
     def _apply(self, config: Config, pins: Pins | None) -> None:
         """No ``await`` in here, so no request ever sees a mixture of two configs."""
-        self.config = config
+        self._current.replace(Runtime(config, self._current.runtime))
         hide(config.secrets, lasting=True)
-        self.gatekeeper.configure(config)
         self.pool.configure(config, pins)
-        self._dispatcher.configure(config)
+        self._dispatcher.stop_revoked_callers()
         self.router.configure(config)
-        self._front.configure(config)
 
     async def reload(self, load: Callable[[], Config]) -> None:
         try:
@@ -97,7 +104,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:
-        listener = Listener(self._front, listening)
+        listener = HttpServer(self._front, listening)
         self._start_serving()
         await listener.start()
         try:
@@ -108,7 +115,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving_stdio(self, context: RequestContext) -> AsyncIterator[StdioFront]:
-        front = StdioFront(self._dispatcher, self.gatekeeper, context, self.config.server.max_request_bytes)
+        front = StdioFront(self._current, self._dispatcher, context)
         self._start_serving()
         try:
             yield front
@@ -121,8 +128,8 @@ class Gateway:
         self._tasks.spawn(self.router.keep_indexes_warm())
         self._tasks.spawn(self._dispatcher.replicas.run())
 
-    async def _drain(self, listener: Listener | None) -> None:
-        self._dispatcher.draining = True
+    async def _drain(self, listener: HttpServer | None) -> None:
+        self._dispatcher.begin_drain()
         try:
             async with asyncio.timeout(self.config.server.drain_timeout):
                 if listener:

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from gateway.access.errors import Forbidden, Unauthorized
 from gateway.config import Config
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings
 from gateway.protocol.caller import ANYONE, Identity, RequestContext
+from gateway.protocol.errors import Forbidden, Unauthorized
 
 if TYPE_CHECKING:
     from gateway.access.tokens import TokenVerifier
@@ -43,21 +43,21 @@ def _key_identity(auth: AuthSettings, name: str) -> Identity:
 
 
 class Gatekeeper:
-    def __init__(self, config: Config) -> None:
-        self._tokens: TokenVerifier | None = None
-        self.configure(config)
+    """Knows the keys and the token rules of one config, and says who a request is from.
 
-    def configure(self, config: Config) -> None:
+    ``previous`` is the gatekeeper of the config before, which hands on the issuer's signing keys.
+    """
+
+    def __init__(self, config: Config, previous: "Gatekeeper | None" = None) -> None:
         self._config, auth = config, config.access
         self.open = auth is None
         identities = [_key_identity(auth, name) for name in auth.keys] if auth else []
         self._keys = {identity.key_digest: identity for identity in identities}
+        self._tokens: TokenVerifier | None = None
         if auth and auth.jwt:
-            from gateway.access.tokens import TokenVerifier
+            from gateway.access import tokens
 
-            self._tokens = TokenVerifier(auth.jwt, auth.limits, previous=self._tokens)
-        else:
-            self._tokens = None
+            self._tokens = tokens.TokenVerifier(auth.jwt, auth.limits, previous._tokens if previous else None)
 
     async def identify(self, authorization: str | None, path: str) -> Identity:
         """``path`` is the one that was asked for; a JWT must name it as its audience."""

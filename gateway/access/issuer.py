@@ -14,9 +14,9 @@ from joserfc.errors import JoseError, SecurityWarning
 from joserfc.jwk import JWKRegistry, Key
 from yarl import URL
 
-from gateway.access.errors import IssuerUnavailable
 from gateway.config.models import is_loopback
 from gateway.protocol.codec import Json, MalformedJson, parse
+from gateway.protocol.errors import IssuerUnavailable
 from gateway.protocol.messages import list_in
 
 log = structlog.get_logger()

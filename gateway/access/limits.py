@@ -14,6 +14,8 @@ _Subject = tuple[str, str, Identity | Limits]  # Its key, how a refusal names it
 
 
 class Limiter:
+    """Counts calls for each caller and upstream. Rates are shared through the store; concurrency is local."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._while_store_is_down = MemoryStore()
@@ -27,13 +29,13 @@ class Limiter:
         ]
         held: list[str] = []
         try:
-            # Places first: a call that is told to retry in a second must not use up anyone's minute.
-            for key, who_is, its in subjects:
-                if its.concurrent_calls:
-                    held.append(self._take_place(key, who_is, its.concurrent_calls))
-            for key, who_is, its in subjects:
-                if its.calls_per_minute:
-                    await self._count(key, who_is, its.calls_per_minute)
+            # Check concurrency before the rate, so that a refused call does not count against the rate.
+            for key, who_is, allowed in subjects:
+                if allowed.concurrent_calls:
+                    held.append(self._take_place(key, who_is, allowed.concurrent_calls))
+            for key, who_is, allowed in subjects:
+                if allowed.calls_per_minute:
+                    await self._count(key, who_is, allowed.calls_per_minute)
         except BaseException:
             self.release(held)
             raise

@@ -7,6 +7,8 @@ from gateway.protocol.caller import Identity
 
 
 class Policy:
+    """One identity's ``allow`` and ``deny`` globs, which match ``upstream/name``."""
+
     def __init__(self, identity: Identity) -> None:
         self._allow, self._deny = identity.allow, identity.deny
         self._allows, self._denies = matcher(identity.allow), matcher(identity.deny)

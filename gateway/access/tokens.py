@@ -11,12 +11,12 @@ from joserfc import jws
 from joserfc.errors import ClaimError, ExpiredTokenError
 from joserfc.jwt import ClaimsOption, JWTClaimsRegistry
 
-from gateway.access.errors import Forbidden, Unauthorized
 from gateway.access.issuer import ALGORITHMS, MALFORMED, REGISTRY, Issuer
 from gateway.config.auth import JwtSettings
 from gateway.config.fields import Limits
 from gateway.protocol.caller import Identity
 from gateway.protocol.codec import Json, parse
+from gateway.protocol.errors import Forbidden, Unauthorized
 
 LEEWAY = 30  # Seconds by which our clock and the issuer's may differ.
 MAX_REMEMBERED = 4096

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from gateway.access.errors import Forbidden
 from gateway.access.identity import Gatekeeper
 from gateway.console import data
 from gateway.protocol.codec import encode
+from gateway.protocol.errors import Forbidden
 from gateway.routing.router import Router
 from gateway.telemetry.redaction import redact_json
 

@@ -23,6 +23,26 @@ ABOUT_THE_REQUEST = (METHOD_NOT_FOUND, INVALID_PARAMS, RESOURCE_NOT_FOUND)
 MODERN_CODES = (HEADER_MISMATCH, MISSING_CAPABILITY, UNSUPPORTED_VERSION)
 
 
+class Unauthorized(Exception):
+    """A request's credential is missing or not valid. ``presented`` says whether there was one."""
+
+    def __init__(self, message: str, *, presented: bool = True) -> None:
+        super().__init__(message)
+        self.presented = presented
+
+
+class Forbidden(Exception):
+    """A request may not do what it asks. ``scopes`` are the OAuth scopes that would allow it, if any."""
+
+    def __init__(self, message: str, *, scopes: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.scopes = scopes
+
+
+class IssuerUnavailable(Exception):
+    """A token may be good, but its issuer's keys cannot be fetched."""
+
+
 class RpcError(Exception):
     """A JSON-RPC error, ours or a peer's."""
 
@@ -44,7 +64,19 @@ class RpcError(Exception):
         return body if self.data is None else {**body, "data": self.data}
 
 
+class BadRequest(RpcError):
+    """A message cannot be served at all. On HTTP it has a status of its own."""
+
+    def __init__(
+        self, message: str, code: int = INVALID_REQUEST, data: Any = None, status: int = 400
+    ) -> None:
+        super().__init__(code, message, data)
+        self.status = status
+
+
 class InvalidParams(RpcError):
+    """A request's parameters are wrong, or name something that does not exist."""
+
     def __init__(self, message: str, data: Any = None) -> None:
         super().__init__(INVALID_PARAMS, message, data)
 
@@ -65,6 +97,8 @@ class Refused(RpcError):
 
 
 class LimitReached(Refused):
+    """A call was refused for now, and may be made again after the given number of seconds."""
+
     def __init__(self, what: str, retry_after: int) -> None:
         super().__init__(f"{what} Retry in {retry_after} s.", LIMIT_REACHED, {"retryAfter": retry_after})
 

@@ -7,11 +7,21 @@ import msgspec
 from msgspec import Raw
 
 from gateway import __version__
-from gateway.protocol.codec import Json, decoder, value_of
+from gateway.protocol.codec import (
+    Json,
+    MalformedJson,
+    WrongShape,
+    decode_leniently,
+    decoder,
+    deeper_than,
+    value_of,
+)
+from gateway.protocol.errors import INVALID_PARAMS, PARSE_ERROR, BadRequest
 
 RequestId = int | str
 
 MAX_DEPTH = 200  # Of a message that is decoded whole, which is any but an upstream's result.
+MAX_ARRAY_LENGTH = 100
 
 RESERVED = "io.modelcontextprotocol/"
 VERSION_KEY = RESERVED + "protocolVersion"
@@ -41,6 +51,8 @@ _ID_LAST = re.compile(rb"%b\s*(?:,\s*%b\s*)?\}\s*$" % (_ID, _VERSION))
 
 
 class Message(msgspec.Struct, gc=False, omit_defaults=True):
+    """A JSON-RPC request, notification or response. The values of a result are left undecoded."""
+
     jsonrpc: str = ""
     id: RequestId | None = None
     method: str | None = None
@@ -54,6 +66,7 @@ class Message(msgspec.Struct, gc=False, omit_defaults=True):
 
 
 MESSAGE = decoder(Message)
+_MESSAGES = decoder(list[Message])
 
 
 def request(request_id: RequestId, method: str, params: Json) -> Json:
@@ -71,6 +84,43 @@ def response(request_id: RequestId | None, result: Json) -> Json:
 
 def error_response(request_id: RequestId | None, error: Json) -> Json:
     return {"jsonrpc": "2.0", "id": request_id, "error": error}
+
+
+def read_messages(data: bytes) -> Message | list[Message]:
+    """Read what a client sent: one message, or an array of them."""
+    data = data.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if deeper_than(MAX_DEPTH, data):
+        raise BadRequest(f"The message is nested more than {MAX_DEPTH} deep.")
+    try:
+        if not data.startswith(b"["):
+            return decode_leniently(data, MESSAGE, nan_as_null=False)
+        array = decode_leniently(data, _MESSAGES, nan_as_null=False)
+    except WrongShape as error:
+        raise BadRequest(f"This is not a JSON-RPC message: {error}") from None
+    except MalformedJson as error:
+        raise BadRequest(f"This is not valid JSON: {error}", PARSE_ERROR) from None
+    if not 0 < len(array) <= MAX_ARRAY_LENGTH:
+        raise BadRequest(f"An array holds 1 to {MAX_ARRAY_LENGTH} messages.")
+    return array
+
+
+def meta_of(message: Message) -> Json:
+    if message.jsonrpc != "2.0" or not (message.method or message.is_response):
+        raise BadRequest('A message needs `"jsonrpc":"2.0"`, and a method or a result.')
+    meta = message.params.get("_meta") if message.params else None
+    if meta is not None and type(meta) is not dict:
+        raise BadRequest("`_meta` must be an object.", INVALID_PARAMS)
+    return meta or {}
+
+
+def without_client_meta(params: Json, meta: Json) -> Json:
+    """Drop the ``_meta`` keys that describe the client's connection, which no upstream should see."""
+    if "_meta" not in params:
+        return params
+    kept = {
+        key: value for key, value in meta.items() if key != "progressToken" and not key.startswith(RESERVED)
+    }
+    return {**params, "_meta": kept}
 
 
 def salvage_id(data: bytes) -> int | None:

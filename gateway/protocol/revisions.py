@@ -1,12 +1,14 @@
 """What differs between revisions, and how a newer result is shown to an older client."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Raw
 
-from gateway.protocol import errors
+from gateway.protocol import errors, messages
+from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, compact, encode, parse, value_of
-from gateway.protocol.errors import RpcError
+from gateway.protocol.errors import BadRequest, RpcError
 from gateway.protocol.messages import IDENTIFICATION, SERVER_INFO_KEY, list_in, object_in, text_block
 
 # Revisions are dates, so they compare as strings.
@@ -30,6 +32,35 @@ _CACHEABLE = frozenset(
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")
 _OUR_META = Raw(encode({SERVER_INFO_KEY: IDENTIFICATION}))
 _ONLY_SERVER_INFO = encode({SERVER_INFO_KEY: {}})[:-2]
+
+
+def is_modern(meta: Json, headers: Mapping[str, str] | None) -> bool:
+    if messages.VERSION_KEY in meta:
+        return True
+    return headers is not None and headers.get(mcp.VERSION, LEGACY[0]).strip() not in LEGACY
+
+
+def modern_terms(
+    method: str, params: Json, meta: Json, headers: Mapping[str, str] | None
+) -> tuple[Json, str | None]:
+    """Check a modern request's ``_meta`` and headers, and return the client's capabilities and log level."""
+    version, capabilities = meta.get(messages.VERSION_KEY), meta.get(messages.CAPABILITIES_KEY)
+    if type(version) is not str or type(capabilities) is not dict:
+        needed = f"{messages.VERSION_KEY} and {messages.CAPABILITIES_KEY}"
+        versions = ", ".join(SUPPORTED)
+        raise BadRequest(
+            f"`_meta` needs {needed}. The supported versions are {versions}.", errors.INVALID_PARAMS
+        )
+    if headers is not None:
+        mcp.check_request_headers(headers, version, method, params)
+    if version != MODERN:
+        data = {"supported": SUPPORTED, "requested": version}
+        raise BadRequest("This protocol version is not supported.", errors.UNSUPPORTED_VERSION, data)
+    if (level := meta.get(messages.LOG_LEVEL_KEY)) is not None and level not in messages.LOG_LEVELS:
+        raise RpcError(
+            errors.INVALID_PARAMS, f"The log level must be one of: {', '.join(messages.LOG_LEVELS)}."
+        )
+    return capabilities, level
 
 
 def drop_server_info(result: Json) -> None:

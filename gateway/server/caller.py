@@ -1,59 +1,85 @@
-"""One request from a client, on any front and in either era."""
+"""One request from a client, on any front and in either era, and how a legacy client is asked a question."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from gateway.protocol import errors, messages
 from gateway.protocol.caller import Caller, RequestContext
-from gateway.protocol.codec import Json
-from gateway.protocol.messages import RequestId, notification
-from gateway.protocol.questions import adapt_question, check_askable
+from gateway.protocol.codec import Json, value_of
+from gateway.protocol.errors import BadRequest, Refused, RpcError
+from gateway.protocol.messages import Message, RequestId, notification
+from gateway.protocol.questions import adapt_question, check_askable, is_answer
 from gateway.protocol.revisions import MODERN
+from gateway.routing.runtime import Current
+from gateway.server.replicas import Replicas
+from gateway.store import StoreError
 
-# A client that falls this far behind loses notifications, never a question or its response.
+# A client that falls this far behind loses notifications, but never a question or a response.
 MAX_UNSENT_BYTES = 4 * 2**20
+
+Ask = Callable[["ClientCaller", str, Json], Awaitable[Json]]
 
 
 class Sink:
-    """Where a request's messages go before its response. This one, for a parked request, drops them."""
+    """Takes the messages that a request sends before its response, such as progress and questions.
+
+    Each front has a subclass that writes them. This class drops them, which suits a parked request.
+    """
 
     session: str | None = None  # The legacy session that the client named.
     closed = False
 
     def __init__(self) -> None:
-        self.exchanges: list[ClientCaller] = []
+        self._callers: list[ClientCaller] = []
+
+    def add(self, caller: "ClientCaller") -> None:
+        """Tell this caller if the client leaves, until the caller is removed."""
+        self._callers.append(caller)
+        if self.closed:
+            caller.client_left()
+
+    def remove(self, caller: "ClientCaller") -> None:
+        self._callers.remove(caller)
 
     def close(self) -> None:
         self.closed = True
-        for exchange in self.exchanges:
-            exchange.client_left()
+        for caller in self._callers:
+            caller.client_left()
 
     def send(self, message: Json) -> None:
-        """Never waits."""
+        """Queue a message. This never waits."""
 
     def begin_session(self, session: str) -> None:
         """Tell the client its new session."""
 
 
-Asker = Callable[["ClientCaller", str, Json], Awaitable[Json]]
-
-
 class ClientCaller(Caller):
-    request_id: RequestId | None = None  # None for a legacy session's own stream.
-    is_stream = False  # It only listens, and has no end of its own.
+    """The caller of one client request. It is made in the task that serves the request, and can cancel it."""
+
+    cancelled = False
+    _stopping: asyncio.Event | None = None
 
     def __init__(
-        self, context: RequestContext, sink: Sink, version: str, capabilities: Json, asker: Asker
+        self,
+        context: RequestContext,
+        sink: Sink,
+        ask: Ask,
+        version: str,
+        capabilities: Json,
+        session: str | None = None,
+        log_level: str | None = None,
+        progress_token: RequestId | None = None,
+        request_id: RequestId | None = None,
     ) -> None:
-        self.context, self.sink, self.version, self.capabilities = context, sink, version, capabilities
-        self.modern = version == MODERN
-        self.asker = asker
-        self.cancelled = False
+        self.context, self.sink, self._ask = context, sink, ask
+        self.version, self.modern, self.capabilities = version, version == MODERN, capabilities
+        self.session, self.log_level = session, log_level
+        self.progress_token, self.request_id = progress_token, request_id
         self.task = task = asyncio.current_task()
         assert task
         self._loop = task.get_loop()
         self.started = self._loop.time()
-        self._ended: asyncio.Event | None = None
 
     def notify(self, method: str, params: Json) -> None:
         self.sink.send(notification(method, params))
@@ -62,46 +88,91 @@ class ClientCaller(Caller):
         check_askable(self.capabilities, method, params)
         asked_at = self._loop.time()
         try:
-            return await self.asker(self, method, adapt_question(params, self.modern))
+            return await self._ask(self, method, adapt_question(params, self.modern))
         finally:
-            self.started += self._loop.time() - asked_at  # The user's time is not the request's.
+            self.started += self._loop.time() - asked_at  # The user's time does not count towards timeouts.
+
+    def redirect(self, sink: Sink, progress_token: RequestId | None, log_level: str | None) -> None:
+        """Send further messages elsewhere, when the work is parked or another request takes it up."""
+        self.sink, self.progress_token, self.log_level = sink, progress_token, log_level
+
+    def request_ended(self) -> None:
+        """Let go of the request's task, which the front goes on using. Parked work may still run."""
+        self.task = None
 
     def cancel(self) -> None:
         if self.task and not self.cancelled:
             self.cancelled = True
             self.task.cancel()
 
-    def attach(self) -> None:
-        """Hear when the client leaves."""
-        self._attached = self.sink
-        self.sink.exchanges.append(self)
-        if self.sink.closed:
-            self.client_left()
-
-    def detach(self) -> None:
-        """The request has ended, though its work may be parked; what its client does now is no matter."""
-        self._attached.exchanges.remove(self)
-        self.task = None
-
     def client_left(self) -> None:
-        """For a modern client that is a cancellation. A legacy one's running call finishes."""
+        """In the modern era a disconnection cancels the request. In the legacy era a running call ends."""
         self.stop()
         if self.modern:
             self.cancel()
 
     def stop(self) -> None:
-        """Start no further call, and end a stream."""
+        """Start no further call, and end the request if it is a stream."""
         self.stopped = True
-        if self._ended:
-            self._ended.set()
+        if self._stopping:
+            self._stopping.set()
 
     async def stay_open(self) -> None:
-        """Until it is stopped, or its token expires."""
-        self._ended, expires_at = asyncio.Event(), self.context.identity.expires_at
+        """Wait until this caller is stopped, or its token expires."""
+        self._stopping, expires_at = asyncio.Event(), self.context.identity.expires_at
         timer = None if expires_at is None else self._loop.call_later(expires_at - time.time(), self.stop)
         try:
             if not self.stopped:
-                await self._ended.wait()
+                await self._stopping.wait()
         finally:
             if timer:
                 timer.cancel()
+
+
+class LegacyQuestions:
+    """Asks a legacy client: the question goes on the call's own stream, and the answer is a new message.
+
+    The answer may reach another replica. The question's id names this one, so the answer is sent on here.
+    """
+
+    def __init__(self, current: Current, replicas: Replicas) -> None:
+        self._current, self._replicas = current, replicas
+        self._waiting: dict[tuple[str, str | None, str], asyncio.Future[Json]] = {}
+        replicas.handlers["answer"] = self._deliver
+
+    async def ask(self, caller: ClientCaller, method: str, params: Json) -> Json:
+        if caller.sink.closed:
+            raise Refused("The client has left, so it cannot be asked.")
+        question_id, timeout = self._replicas.new_id(), self._current.runtime.config.questions.timeout
+        key = (caller.context.identity.id, caller.session, question_id)
+        waiting = self._waiting[key] = asyncio.get_running_loop().create_future()
+        caller.sink.send(messages.request(question_id, method, params))
+        try:
+            async with asyncio.timeout(timeout):
+                reply = await waiting
+        except TimeoutError:
+            raise Refused(f"The client did not answer within {timeout:g} s.") from None
+        finally:
+            del self._waiting[key]
+            if waiting.cancelled():
+                caller.notify(messages.CANCELLED, {"requestId": question_id})
+        if reply["error"] is not None:
+            raise RpcError.of(reply["error"])
+        if not is_answer(method, answer := reply["result"]):
+            raise RpcError(errors.INVALID_PARAMS, f"The client's answer to {method} is malformed.")
+        return dict(answer)
+
+    async def answer(self, identity: str, session: str | None, message: Message) -> None:
+        result = {key: value_of(value) for key, value in (message.result or {}).items()}
+        reply = {"key": [identity, session, message.id], "result": result, "error": message.error}
+        if (owner := self._replicas.owner_of(message.id)) == self._replicas.name:
+            self._deliver(reply)
+        elif owner:
+            try:
+                await self._replicas.send(owner, "answer", reply)
+            except StoreError as error:  # Only the status can tell the client that its answer did not arrive.
+                raise BadRequest(str(error), errors.INTERNAL_ERROR, status=503) from None
+
+    def _deliver(self, reply: Json) -> None:
+        if (waiting := self._waiting.get(tuple(reply["key"]))) and not waiting.done():
+            waiting.set_result(reply)

@@ -1,4 +1,4 @@
-"""From a client's message to its response, the same for every front."""
+"""From a client's message to its response, in the same way for every front."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 import structlog
 
-from gateway.access.identity import Gatekeeper
-from gateway.config import Config
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, MalformedJson
-from gateway.protocol.errors import RpcError
-from gateway.protocol.messages import (
-    Message,
-)
+from gateway.protocol.errors import BadRequest, RpcError
+from gateway.protocol.messages import Message, RequestId, meta_of, without_client_meta
 from gateway.protocol.questions import CAPABILITY_OF
 from gateway.protocol.revisions import (
     LEGACY,
@@ -24,15 +20,14 @@ from gateway.protocol.revisions import (
     WITH_ARRAYS,
     adapt_error,
     adapt_result,
+    is_modern,
+    modern_terms,
 )
-from gateway.protocol.sessions import read_session
 from gateway.routing.router import Router
-from gateway.server.asking import LegacyQuestions
-from gateway.server.caller import ClientCaller, Sink
-from gateway.server.eras import BadRequest, is_modern, meta_of, modern_terms, onward
-from gateway.server.forwarding import Forwarding
+from gateway.routing.runtime import Current
+from gateway.server.caller import ClientCaller, LegacyQuestions, Sink
 from gateway.server.methods import LISTEN, EraMethods
-from gateway.server.parking import Parking, Retry
+from gateway.server.parking import Forwarding, Parking, Retry
 from gateway.server.replicas import EVERYONE, Replicas
 from gateway.server.sessions import Sessions
 from gateway.store import Store, StoreError
@@ -44,7 +39,9 @@ _MODERN_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, e
 
 
 class Answer(NamedTuple):
-    message: Json | list[Json] | None  # None for a notification, and for a cancelled request.
+    """What a front writes back. A notification and a cancelled request have no message."""
+
+    message: Json | list[Json] | None
     status: int = 200
 
 
@@ -52,33 +49,36 @@ ACCEPTED = Answer(None, 202)
 
 
 class Dispatcher:
-    def __init__(self, router: Router, gatekeeper: Gatekeeper, store: Store) -> None:
-        self._router, self._gatekeeper = router, gatekeeper
-        self.replicas = replicas = Replicas(store)
-        self._parking, self._questions = Parking(replicas), LegacyQuestions(replicas)
-        self._forwarding = Forwarding(replicas, self._parking)
-        self._sessions = sessions = Sessions(router, store, replicas)
-        self.open: set[ClientCaller] = set()
-        self.draining = self._closed = False
-        self._by_session: dict[tuple[object, ...], list[ClientCaller]] = {}
-        replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
-        self._methods = EraMethods(router, sessions)
+    """Serves each message that a front has read, and keeps track of the requests that are open.
 
-    def configure(self, config: Config) -> None:
-        """What is in flight follows the new settings too: a revoked caller starts no further call."""
-        self._parking.settings, self._questions.timeout = config.questions, config.questions.timeout
-        self.max_requests = config.server.max_requests
-        for exchange in [*self.open, *self._parking.exchanges()]:
-            if not self._gatekeeper.renew(exchange.context):
-                exchange.stop()
+    It hides the eras from the router: it tells which one a message speaks, makes a caller that can be asked
+    in that era's way, and fits the result to the client's revision. Since it knows what is open, it is also
+    what cancels a request, stops a revoked caller and drains.
+    """
+
+    def __init__(self, current: Current, router: Router, store: Store) -> None:
+        self._current, self._router = current, router
+        self.replicas = replicas = Replicas(store)
+        self._parking, self._questions = Parking(current, replicas), LegacyQuestions(current, replicas)
+        self._forwarding = Forwarding(replicas, self._parking)
+        self._sessions = Sessions(router, store, replicas)
+        self._methods = EraMethods(router, self._sessions)
+        self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
+        self.draining = self._closed = False
+        self._by_request_id: dict[tuple[object, ...], list[ClientCaller]] = {}
+        replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
+
+    def stop_revoked_callers(self) -> None:
+        """Apply a new config to what is in flight, so that a revoked caller starts no further call."""
+        for caller in [*self.open, *self._parking.callers()]:
+            if not self._current.runtime.gatekeeper.renew(caller.context):
+                caller.stop()
 
     async def serve_array(self, array: list[Message], context: RequestContext, sink: Sink) -> Answer:
         try:
-            version = (await self._legacy_exchange(context, sink)).version
+            version = (await self._legacy_caller(context, sink, sink.session)).version
             if version != WITH_ARRAYS or any(is_modern(meta_of(each), context.headers) for each in array):
-                raise BadRequest(
-                    errors.INVALID_REQUEST, f"Only revision {WITH_ARRAYS} has arrays of messages."
-                )
+                raise BadRequest(f"Only revision {WITH_ARRAYS} has arrays of messages.")
         except BadRequest as error:
             return Answer(messages.error_response(None, error.body()), error.status)
         answers = await asyncio.gather(*(self.serve(message, context, sink) for message in array))
@@ -89,23 +89,23 @@ class Dispatcher:
         method, params, version = message.method, message.params or {}, MODERN
         try:
             meta = meta_of(message)
+            token = meta["progressToken"] if type(meta.get("progressToken")) in (str, int) else None
             if not is_modern(meta, context.headers):
-                version = LEGACY[0]
-                exchange = await self._legacy_exchange(context, sink, fresh=method == "initialize")
+                version, session = LEGACY[0], None if method == "initialize" else sink.session
+                caller = await self._legacy_caller(context, sink, session, token, message.id)
             elif method and message.id is not None:
                 capabilities, level = modern_terms(method, params, meta, context.headers)
-                exchange = ClientCaller(context, sink, MODERN, capabilities, self._parking.ask)
-                exchange.log_level = level
-                exchange.session = None if context.headers is not None else sink.session
+                session = sink.session if context.headers is None else None  # Only stdio has one.
+                caller = ClientCaller(
+                    context, sink, self._parking.ask, MODERN, capabilities, session, level, token, message.id
+                )
             if method is None or message.id is None:
                 await self._receive(message, context, sink.session)
                 return ACCEPTED
-            if type(token := meta.get("progressToken")) in (str, int):
-                exchange.progress_token = token
-            result = await self._run(exchange, message.id, method, onward(params, meta))
+            result = await self._run(caller, method, without_client_meta(params, meta))
             if result is None:
                 return Answer(None)
-            return Answer(messages.response(message.id, adapt_result(method, result, exchange.version)))
+            return Answer(messages.response(message.id, adapt_result(method, result, caller.version)))
         except RpcError as error:
             failure = error
         except StoreError as error:
@@ -121,124 +121,122 @@ class Dispatcher:
             messages.error_response(message.id if method else None, adapt_error(failure, version)), status
         )
 
-    async def _legacy_exchange(
-        self, context: RequestContext, sink: Sink, *, fresh: bool = False
+    async def _legacy_caller(
+        self,
+        context: RequestContext,
+        sink: Sink,
+        session: str | None,
+        token: RequestId | None = None,
+        request_id: RequestId | None = None,
     ) -> ClientCaller:
-        """A request without a session is served too, as one from a client that can be asked nothing."""
-        if fresh or sink.session is None:
-            version = (context.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip()
-            return ClientCaller(context, sink, version, {}, self._questions.ask)
-        terms, record = read_session(sink.session), await self._sessions.record(context, sink.session)
-        if terms is None or record.ended:
-            raise BadRequest(
-                errors.INVALID_REQUEST, "This session is not known; send `initialize` again.", status=404
-            )
-        exchange = ClientCaller(context, sink, *terms, self._questions.ask)
-        exchange.session, exchange.log_level = sink.session, record.log_level
-        return exchange
+        if session is None:  # It is served too, as a client that can be asked nothing.
+            version, level = (context.headers or {}).get(mcp.VERSION, WITH_ARRAYS).strip(), None
+            capabilities: Json = {}
+        else:
+            version, capabilities, level = await self._sessions.terms(context, session)
+        return ClientCaller(
+            context, sink, self._questions.ask, version, capabilities, session, level, token, request_id
+        )
 
-    async def _run(
-        self, exchange: ClientCaller, request_id: messages.RequestId, method: str, params: Json
-    ) -> Json | None:
-        """Inline, in the front's own task. None if the client cancelled it."""
-        # Without a session, nothing tells one client's id from another's.
-        key = (*exchange.context.owner, exchange.session, request_id) if exchange.session else None
-        exchange.request_id, exchange.is_stream = request_id, method == LISTEN
-        self._admit(exchange)
+    async def _run(self, caller: ClientCaller, method: str, params: Json) -> Json | None:
+        """Run a request in the front's own task. Return None if the client cancelled it."""
+        # Without a session, nothing tells one client's request id from another's.
+        key = (*caller.context.owner, caller.session, caller.request_id) if caller.session else None
+        sink = caller.sink
+        self._open(caller, is_stream=method == LISTEN)
         if key:
-            self._by_session.setdefault(key, []).append(exchange)
+            self._by_request_id.setdefault(key, []).append(caller)
         try:
-            if own := (self._methods.modern if exchange.modern else self._methods.legacy).get(method):
-                return await own(exchange, params)
-            if exchange.modern and method in MAY_ASK:
+            if own := (self._methods.modern if caller.modern else self._methods.legacy).get(method):
+                return await own(caller, params)
+            if caller.modern and method in MAY_ASK:
                 if "requestState" in params and (owner := self.replicas.owner_of(params["requestState"])):
                     retry = Retry(
-                        exchange.context.owner, method, params, exchange.progress_token, exchange.log_level
+                        caller.context.owner, method, params, caller.progress_token, caller.log_level
                     )
-                    return await self._forwarding.resume(owner, retry, exchange.sink)
-                if not _ASKABLE.isdisjoint(exchange.capabilities):
-                    return await self._parking.run(
-                        exchange, method, params, self._router.handle(exchange, method, params)
-                    )
-            return await self._router.handle(exchange, method, params)
+                    return await self._forwarding.resume(owner, retry, sink)
+                if not _ASKABLE.isdisjoint(caller.capabilities):
+                    work = self._router.handle(caller, method, params)
+                    return await self._parking.run(caller, method, params, work)
+            return await self._router.handle(caller, method, params)
         except asyncio.CancelledError:
-            if not exchange.cancelled or (exchange.task and exchange.task.uncancel()):
+            if not caller.cancelled or (caller.task and caller.task.uncancel()):
                 raise
             if self._closed:
                 message = "The gateway stopped before the call ended, so its outcome is unknown."
                 raise RpcError(errors.UPSTREAM_FAILED, message) from None
             return None
         finally:
-            self.open.remove(exchange)
-            exchange.detach()
+            self._end(caller, sink)
             if key:
-                self._by_session[key].remove(exchange)
-                if not self._by_session[key]:
-                    del self._by_session[key]
+                self._by_request_id[key].remove(caller)
+                if not self._by_request_id[key]:
+                    del self._by_request_id[key]
 
-    def _admit(self, exchange: ClientCaller) -> None:
-        if len(self.open) >= self.max_requests:
-            message = (
-                f"The gateway has {self.max_requests} requests open (`server.max_requests`). Retry in 1 s."
-            )
-            raise BadRequest(errors.LIMIT_REACHED, message, {"retryAfter": 1}, status=503)
-        self.open.add(exchange)
-        exchange.attach()
-        if self.draining and exchange.is_stream:
-            exchange.stop()
+    def _open(self, caller: ClientCaller, *, is_stream: bool) -> None:
+        if len(self.open) >= (limit := self._current.runtime.config.server.max_requests):
+            message = f"The gateway has {limit} requests open (`server.max_requests`). Retry in 1 s."
+            raise BadRequest(message, errors.LIMIT_REACHED, {"retryAfter": 1}, status=503)
+        self.open[caller] = is_stream
+        caller.sink.add(caller)
+        if self.draining and is_stream:
+            caller.stop()
+
+    def _end(self, caller: ClientCaller, sink: Sink) -> None:
+        del self.open[caller]
+        sink.remove(caller)
+        caller.request_ended()
 
     async def _receive(self, message: Message, context: RequestContext, session: str | None) -> None:
-        """A notification, or the answer to a question."""
-        if message.method is None:
+        """Take a notification, or the answer to a question."""
+        method = message.method
+        if method is None:
             await self._questions.answer(context.identity.id, session, message)
-        elif message.method == messages.CANCELLED:
+        elif method == messages.CANCELLED:
             key = (*context.owner, session, request_id := (message.params or {}).get("requestId"))
             if session and type(request_id) in (str, int) and not self._cancel(key):
                 self.replicas.post(EVERYONE, "cancel", {"key": key})
-        elif (
-            message.method in MAY_ASK
-            or message.method in self._methods.legacy
-            or message.method.endswith("/list")
-        ):
-            raise BadRequest(errors.INVALID_REQUEST, "A request needs an id, a string or an integer.")
+        elif method in MAY_ASK or method in self._methods.legacy or method.endswith("/list"):
+            raise BadRequest("A request needs an id, a string or an integer.")
 
     def _cancel(self, key: tuple[object, ...]) -> bool:
-        exchanges = self._by_session.get(key, ())
-        if len(exchanges) == 1:  # Some clients use one id for several calls; then none is cancelled.
-            exchanges[0].cancel()
-        return bool(exchanges)
+        callers = self._by_request_id.get(key, ())
+        if len(callers) == 1:  # Some clients use one id for several calls; then none is cancelled.
+            callers[0].cancel()
+        return bool(callers)
 
     async def stream_session(self, context: RequestContext, sink: Sink, on_open: Callable[[], None]) -> None:
-        """A legacy session's own stream, until the client or the gateway ends it."""
-        exchange = await self._legacy_exchange(context, sink)
-        exchange.is_stream = True
-        self._admit(exchange)
+        """Serve a legacy session's own stream, until the client or the gateway ends it."""
+        caller = await self._legacy_caller(context, sink, sink.session)
+        self._open(caller, is_stream=True)
         try:
-            async with self._sessions.stream(exchange):
+            async with self._sessions.stream(caller):
                 on_open()
-                await exchange.stay_open()
+                await caller.stay_open()
         finally:
-            self.open.remove(exchange)
-            exchange.detach()
+            self._end(caller, sink)
 
     async def end_session(self, context: RequestContext, sink: Sink) -> None:
-        await self._sessions.end(await self._legacy_exchange(context, sink))
+        await self._sessions.end(await self._legacy_caller(context, sink, sink.session))
+
+    def begin_drain(self) -> None:
+        """End the streams, and have the HTTP front close each connection after its next answer."""
+        self.draining = True
+        for caller, is_stream in self.open.items():
+            if is_stream:
+                caller.stop()
 
     async def drain(self) -> None:
-        """End the streams, and wait for the requests. A parked one can only go on through another replica."""
-        self.draining = True
-        for exchange in self.open:
-            if exchange.is_stream:
-                exchange.stop()
-        while self.open or (self.replicas.several and self._parking.exchanges()):  # noqa: ASYNC110
+        """Wait for the open requests, and for parked ones if another replica could bring their answers."""
+        while self.open or (self.replicas.several and self._parking.callers()):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await self._forwarding.tasks.finish()
         await self.replicas.flush()
 
     async def close(self) -> None:
         self._closed = True
-        for exchange in self.open:
-            exchange.cancel()
+        for caller in self.open:
+            caller.cancel()
         await self._forwarding.tasks.cancel()
         await self._sessions.tasks.cancel()
         await self._parking.close()

@@ -5,20 +5,16 @@ from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 
-from gateway.access.errors import Forbidden, IssuerUnavailable, Unauthorized
-from gateway.access.identity import Gatekeeper
-from gateway.alarms import Alarms
-from gateway.config import Config
+from gateway.access.admission import METADATA_PATH, preflight_headers
 from gateway.config.endpoint import MIN_OUTPUT_BYTES
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
-from gateway.protocol.caller import RequestContext
-from gateway.protocol.messages import IDENTIFICATION, error_response
-from gateway.server.challenges import METADATA_PATH, challenge, resource_metadata
+from gateway.protocol.caller import ANYONE, RequestContext
+from gateway.protocol.errors import BadRequest, Forbidden, IssuerUnavailable, Unauthorized
+from gateway.protocol.messages import IDENTIFICATION, error_response, read_messages
+from gateway.protocol.revisions import is_modern
+from gateway.routing.runtime import Current, Runtime
 from gateway.server.dispatcher import Answer, Dispatcher
-from gateway.server.eras import BadRequest, is_modern, read_messages
-from gateway.server.guard import Guard, preflight
-from gateway.server.paths import Paths
 from gateway.server.replies import HttpReply, json_response
 from gateway.telemetry.activity import Activity
 
@@ -34,79 +30,57 @@ def _problem(status: int, message: str, headers: dict[str, str]) -> web.Response
 
 
 class HttpFront:
+    """Turns each HTTP request into messages for the dispatcher, or hands it to one of the gateway's pages.
+
+    A page is served under its first path segment, and may raise ``Unauthorized`` or ``Forbidden``.
+    """
+
     def __init__(
-        self, dispatcher: Dispatcher, gatekeeper: Gatekeeper, activity: Activity, pages: Mapping[str, Page]
+        self, current: Current, dispatcher: Dispatcher, activity: Activity, pages: Mapping[str, Page]
     ) -> None:
-        """``pages`` are served under their first path segment. They may raise the errors of ``access``."""
-        self._dispatcher, self._gatekeeper, self._activity = dispatcher, gatekeeper, activity
+        self._current, self._dispatcher, self._activity = current, dispatcher, activity
         self._pages = {"metrics": self._metrics, ".well-known": self._metadata, **pages}
         self._replies: dict[object, HttpReply] = {}
-        self._alarms = Alarms()
-
-    def configure(self, config: Config) -> None:
-        self._config, self._guard, self._paths = config, Guard(config), Paths(config)
 
     def connection_lost(self, connection: object) -> None:
         if reply := self._replies.get(connection):
             reply.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        path, headers = request.rel_url.raw_path, {}
+        runtime, path, headers = self._current.runtime, request.rel_url.raw_path, {}
         try:
             if path in ("/healthz", "/readyz"):  # Probes name the machine by its address, so no Host check.
                 return self._health(path)
-            headers = self._guard.check(request.headers)
+            headers = runtime.admission.check_origin(request.headers)
             if request.method == "OPTIONS":
-                return web.Response(status=204, headers=headers and headers | preflight(request.headers))
+                return web.Response(
+                    status=204, headers=headers and headers | preflight_headers(request.headers)
+                )
             if page := self._pages.get(path[1:].partition("/")[0]):
                 response = await page(request)
                 response.headers.update(headers)
                 return response
-            return await self._serve(request, await self._context(request, path), headers)
+            return await self._serve(request, runtime, await _context(request, runtime, path), headers)
         except (Unauthorized, Forbidden) as error:
             status = 401 if isinstance(error, Unauthorized) else 403
-            return _problem(status, str(error), headers | challenge(self._config, path, error))
+            return _problem(status, str(error), headers | runtime.admission.challenge(path, error))
         except IssuerUnavailable as error:
             return _problem(503, str(error), {**headers, "Retry-After": "5"})
         except BadRequest as error:
             allowed = {"Allow": "POST"} if error.status == 405 else {}
             return json_response(error_response(None, error.body()), error.status, headers | allowed)
 
-    async def _context(self, request: web.BaseRequest, path: str) -> RequestContext:
-        config = self._config
-        if (found := self._paths.match(path)) is None:
-            known = (
-                " or ".join(each.path for each in config.endpoints.values()) if self._gatekeeper.open else ""
-            )
-            raise BadRequest(
-                errors.INVALID_REQUEST,
-                f"No endpoint is at this path{known and f'; use {known}'}.",
-                status=404,
-            )
-        identity = await self._gatekeeper.identify(request.headers.get("Authorization"), path)
-        self._gatekeeper.admit(identity, config.endpoints[found[0]], found[1])
-        context = RequestContext(identity, *found, request.headers)
-        if request.rel_url.raw_query_string and (limit := request.query.get("max_output_bytes")) is not None:
-            if not (
-                limit.isascii() and limit.isdigit() and len(limit) < 19 and int(limit) >= MIN_OUTPUT_BYTES
-            ):
-                raise BadRequest(
-                    errors.INVALID_REQUEST, f"max_output_bytes must be a number from {MIN_OUTPUT_BYTES} up."
-                )
-            context.max_output_bytes = int(limit)
-        return context
-
     async def _serve(
-        self, request: web.BaseRequest, context: RequestContext, headers: dict[str, str]
+        self, request: web.BaseRequest, runtime: Runtime, context: RequestContext, headers: dict[str, str]
     ) -> web.StreamResponse:
-        config = self._config
-        received = read_messages(await self._body(request)) if request.method == "POST" else None
-        if config is not self._config and not self._gatekeeper.renew(context):
+        received = None
+        if request.method == "POST":
+            received = read_messages(await _body(request, runtime.config.server.max_request_bytes))
+        if runtime is not self._current.runtime and not self._current.runtime.gatekeeper.renew(context):
             raise Unauthorized("Access was withdrawn while the request was arriving.")
         if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
             headers["Connection"] = "close"
-        reply = self._replies[request.protocol] = HttpReply(request, headers, self._alarms)
-        reply.closed = request.transport is None
+        reply = self._replies[request.protocol] = HttpReply(request, headers)
         try:
             if received is None:
                 answer = await self._serve_session(request, context, reply)
@@ -123,27 +97,6 @@ class HttpFront:
         finally:
             del self._replies[request.protocol]
 
-    async def _body(self, request: web.BaseRequest) -> bytes:
-        if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
-            raise BadRequest(errors.INVALID_REQUEST, "Send `Content-Type: application/json`.", status=415)
-        limit, body, content = self._config.server.max_request_bytes, b"", request.content
-        try:
-            if content.is_eof():
-                body = content.read_nowait()
-            elif (request.content_length or 0) <= limit:
-                if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-                    request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-                async with asyncio.timeout(BODY_TIMEOUT):
-                    body = await content.readexactly(limit + 1)
-        except asyncio.IncompleteReadError as ended:  # It is shorter than the limit.
-            body = ended.partial
-        except (OSError, web.RequestPayloadError):
-            raise BadRequest(errors.PARSE_ERROR, "The body did not arrive whole.") from None
-        if max(len(body), request.content_length or 0) > limit:
-            message = f"The request is larger than `server.max_request_bytes` ({limit})."
-            raise BadRequest(errors.INVALID_REQUEST, message, status=413)
-        return body
-
     async def _serve_session(
         self, request: web.BaseRequest, context: RequestContext, reply: HttpReply
     ) -> Answer:
@@ -153,9 +106,7 @@ class HttpFront:
             or mcp.SESSION not in request.headers
             or is_modern({}, request.headers)
         ):
-            raise BadRequest(
-                errors.INVALID_REQUEST, "This is an MCP endpoint; it takes POST requests.", status=405
-            )
+            raise BadRequest("This is an MCP endpoint; it takes POST requests.", status=405)
         if request.method == "DELETE":
             await self._dispatcher.end_session(context, reply)
             return Answer(None, 204)
@@ -164,11 +115,13 @@ class HttpFront:
 
     def _health(self, path: str) -> web.Response:
         ok = path == "/healthz" or not self._dispatcher.draining
-        body = {"status": "ok" if ok else "draining", **IDENTIFICATION, "config": self._config.fingerprint}
+        fingerprint = self._current.runtime.config.fingerprint
+        body = {"status": "ok" if ok else "draining", **IDENTIFICATION, "config": fingerprint}
         return json_response(body, 200 if ok else 503)
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
-        identity = await self._gatekeeper.identify(request.headers.get("Authorization"), "/metrics")
+        gatekeeper = self._current.runtime.gatekeeper
+        identity = await gatekeeper.identify(request.headers.get("Authorization"), "/metrics")
         if not (identity.admin or identity.metrics_only):
             raise Forbidden("The metrics need an admin key, or a key with `metrics: true`.")
         self._activity.open_requests.set(len(self._dispatcher.open))
@@ -179,14 +132,54 @@ class HttpFront:
 
     async def _metadata(self, request: web.BaseRequest) -> web.StreamResponse:
         before, found, path = request.rel_url.raw_path.partition(METADATA_PATH)
+        admission, endpoints = self._current.runtime.admission, self._current.runtime.config.endpoints
+        fixed_paths = [each.path for each in endpoints.values() if not each.params]
+        if not path.strip("/") and len(fixed_paths) == 1:
+            path = fixed_paths[0]
         if (
-            not path.strip("/")
-            and len(fixed := [each for each in self._config.endpoints.values() if not each.params]) == 1
+            found
+            and not before
+            and admission.endpoint_at(path)
+            and (body := admission.resource_metadata(path))
         ):
-            path = fixed[0].path
-        metadata = (
-            resource_metadata(self._config, path)
-            if found and not before and self._paths.match(path)
-            else None
-        )
-        return json_response(metadata) if metadata else _problem(404, "There is nothing at this path.", {})
+            return json_response(body)
+        return _problem(404, "There is nothing at this path.", {})
+
+
+async def _context(request: web.BaseRequest, runtime: Runtime, path: str) -> RequestContext:
+    """Find the endpoint, identify the caller, and check that the caller may use the route's values."""
+    endpoints, gatekeeper = runtime.config.endpoints, runtime.gatekeeper
+    if (found := runtime.admission.endpoint_at(path)) is None:
+        hint = f"; use {' or '.join(each.path for each in endpoints.values())}" if gatekeeper.open else ""
+        raise BadRequest(f"No endpoint is at this path{hint}.", status=404)
+    context = RequestContext(ANYONE, *found, request.headers)
+    if not gatekeeper.open:
+        context.identity = await gatekeeper.identify(request.headers.get("Authorization"), path)
+        gatekeeper.admit(context.identity, endpoints[context.endpoint], context.route)
+    if request.rel_url.raw_query_string and (limit := request.query.get("max_output_bytes")) is not None:
+        if not (limit.isascii() and limit.isdigit() and len(limit) < 19 and int(limit) >= MIN_OUTPUT_BYTES):
+            raise BadRequest(f"max_output_bytes must be a number from {MIN_OUTPUT_BYTES} up.")
+        context.max_output_bytes = int(limit)
+    return context
+
+
+async def _body(request: web.BaseRequest, limit: int) -> bytes:
+    if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
+        raise BadRequest("Send `Content-Type: application/json`.", status=415)
+    body, content = b"", request.content
+    try:
+        if content.is_eof():
+            body = content.read_nowait()
+        elif (request.content_length or 0) <= limit:
+            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            async with asyncio.timeout(BODY_TIMEOUT):
+                body = await content.readexactly(limit + 1)
+    except asyncio.IncompleteReadError as ended:  # It is shorter than the limit.
+        body = ended.partial
+    except (OSError, web.RequestPayloadError):
+        raise BadRequest("The body did not arrive whole.", errors.PARSE_ERROR) from None
+    if max(len(body), request.content_length or 0) > limit:
+        message = f"The request is larger than `server.max_request_bytes` ({limit})."
+        raise BadRequest(message, status=413)
+    return body

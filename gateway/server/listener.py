@@ -46,7 +46,9 @@ class _Server(web.Server):
         self._front.connection_lost(handler)
 
 
-class Listener:
+class HttpServer:
+    """Owns the listening socket and the open connections, and hands their requests to the front."""
+
     def __init__(self, front: HttpFront, listening: socket.socket) -> None:
         self._server, self._socket = _Server(front), listening
 

@@ -7,10 +7,9 @@ from gateway.protocol.codec import Json
 from gateway.protocol.errors import InvalidParams
 from gateway.protocol.messages import IDENTIFICATION, LIST_CHANGED, SUBSCRIPTION_KEY, list_in, object_in
 from gateway.protocol.revisions import LEGACY, SUPPORTED
-from gateway.protocol.sessions import new_session
 from gateway.routing.router import Router
 from gateway.server.caller import ClientCaller
-from gateway.server.sessions import Sessions
+from gateway.server.sessions import Sessions, new_session
 
 Method = Callable[[ClientCaller, Json], Awaitable[Json]]
 
@@ -18,6 +17,8 @@ LISTEN = "subscriptions/listen"
 
 
 class EraMethods:
+    """Handshakes, session settings and listening streams, in one table of methods for each era."""
+
     def __init__(self, router: Router, sessions: Sessions) -> None:
         self._router = router
         self.modern: dict[str, Method] = {"server/discover": self._discover, LISTEN: self._listen}
@@ -29,32 +30,32 @@ class EraMethods:
             "resources/unsubscribe": sessions.unsubscribe,
         }
 
-    async def _initialize(self, exchange: ClientCaller, params: Json) -> Json:
+    async def _initialize(self, caller: ClientCaller, params: Json) -> Json:
         version = params["protocolVersion"] if params.get("protocolVersion") in LEGACY else LEGACY[0]
-        description = await self._router.describe(exchange.context)
-        exchange.sink.begin_session(new_session(version, object_in(params, "capabilities")))
+        description = await self._router.describe(caller.context)
+        caller.sink.begin_session(new_session(version, object_in(params, "capabilities")))
         return {"protocolVersion": version, "serverInfo": IDENTIFICATION, **description}
 
-    async def _ping(self, exchange: ClientCaller, params: Json) -> Json:
+    async def _ping(self, caller: ClientCaller, params: Json) -> Json:
         return {}
 
-    async def _discover(self, exchange: ClientCaller, params: Json) -> Json:
-        return {"supportedVersions": SUPPORTED, **await self._router.describe(exchange.context)}
+    async def _discover(self, caller: ClientCaller, params: Json) -> Json:
+        return {"supportedVersions": SUPPORTED, **await self._router.describe(caller.context)}
 
-    async def _listen(self, exchange: ClientCaller, params: Json) -> Json:
+    async def _listen(self, caller: ClientCaller, params: Json) -> Json:
         if type(params.get("notifications")) is not dict:
             raise InvalidParams("`notifications` must be an object.")
-        wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: exchange.request_id}}
+        wanted, tag = params["notifications"], {"_meta": {SUBSCRIPTION_KEY: caller.request_id}}
         kinds = [kind for kind in LIST_CHANGED if wanted.get(f"{kind}ListChanged") is True]
         early: list[tuple[str, Json]] | None = []  # The acknowledgement must come first.
 
         def notify(method: str, params: Json) -> None:
             if early is None:
-                exchange.notify(method, {**params, **tag})
+                caller.notify(method, {**params, **tag})
             elif (method, params) not in early:
                 early.append((method, params))
 
-        with self._router.listen(exchange, kinds, notify) as listener:
+        with self._router.listen(caller, kinds, notify) as listener:
             accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
             uris = [uri for uri in list_in(wanted, "resourceSubscriptions") if type(uri) is str]
             if held := await listener.subscribe(uris):
@@ -62,5 +63,5 @@ class EraMethods:
             waiting, early = early or [], None
             for each in [(messages.ACKNOWLEDGED, {"notifications": accepted}), *waiting]:
                 notify(*each)
-            await exchange.stay_open()
+            await caller.stay_open()
         return tag

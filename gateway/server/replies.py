@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from gateway.alarms import Alarms
 from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, encode, one_line
 from gateway.protocol.framing import KEEP_ALIVE, sse_event
@@ -27,12 +26,14 @@ def json_response(body: object, status: int = 200, headers: dict[str, str] | Non
 
 
 class HttpReply(Sink):
-    def __init__(self, request: web.BaseRequest, headers: dict[str, str], alarms: Alarms) -> None:
+    """The reply to one HTTP request. It turns into a stream at its first message, or after a few seconds."""
+
+    def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
         super().__init__()
         self.session = request.headers.get(mcp.SESSION)
-        self._request, self._headers, self._alarms = request, headers, alarms
+        self._request, self._headers, self.closed = request, headers, request.transport is None
         self._writer: asyncio.Task[web.StreamResponse] | None = None
-        alarms.set(self.start_stream, STREAM_AFTER)
+        self._timer = asyncio.get_running_loop().call_later(STREAM_AFTER, self.start_stream)
 
     def begin_session(self, session: str) -> None:
         self._headers[mcp.SESSION] = session
@@ -41,11 +42,11 @@ class HttpReply(Sink):
         self.start_stream()
         if not self.closed and (len(self._unsent) < MAX_UNSENT_BYTES or "id" in message):
             self._unsent += sse_event(one_line(message))
-            self._news.set()
+            self._has_data.set()
 
     def start_stream(self) -> None:
         if self._writer is None and not self.closed:
-            self._unsent, self._news, self._last = bytearray(), asyncio.Event(), False
+            self._unsent, self._has_data, self._last = bytearray(), asyncio.Event(), False
             self._writer = asyncio.create_task(self._write())
 
     async def _write(self) -> web.StreamResponse:
@@ -57,9 +58,9 @@ class HttpReply(Sink):
             while not self._last:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(KEEP_ALIVE_INTERVAL):
-                        await self._news.wait()
+                        await self._has_data.wait()
                 if not self._last:
-                    self._news.clear()
+                    self._has_data.clear()
                     data, self._unsent = self._unsent, bytearray()
                     await response.write(data or KEEP_ALIVE)
             await response.write_eof(bytes(self._unsent))
@@ -68,7 +69,7 @@ class HttpReply(Sink):
         return response
 
     async def finish(self, answer: Answer) -> web.StreamResponse:
-        self._alarms.clear(self.start_stream)
+        self._timer.cancel()
         if answer.message is None and answer.status == 200:
             self.start_stream()  # A cancelled request gets a stream that ends with no response.
         self.closed = True
@@ -81,11 +82,11 @@ class HttpReply(Sink):
         for message in answer.message if isinstance(answer.message, list) else filter(None, [answer.message]):
             self._unsent += sse_event(one_line(message))
         self._last = True
-        self._news.set()
+        self._has_data.set()
         return await self._writer
 
     def abandon(self) -> None:
-        self._alarms.clear(self.start_stream)
+        self._timer.cancel()
         self.closed = True
         if self._writer:
             self._writer.cancel()

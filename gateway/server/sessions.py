@@ -1,15 +1,23 @@
-"""The little that a legacy session keeps in the store, and its stream of change notifications."""
+"""Legacy sessions: their ids, the little that they keep in the store, and their notification streams.
+
+An id carries the session's revision and capabilities, and grants nothing. So there is no session table:
+an id survives a restart and works on any replica.
+"""
 
 import hashlib
+import re
+import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 
 import msgspec
 
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, decode, decoder, encode
-from gateway.protocol.errors import InvalidParams
-from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS
+from gateway.protocol.errors import BadRequest, InvalidParams
+from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS, object_in
+from gateway.protocol.revisions import LEGACY
 from gateway.routing.listening import MAX_SUBSCRIPTIONS, Listener
 from gateway.routing.router import Router
 from gateway.server.caller import ClientCaller
@@ -21,7 +29,47 @@ KEPT_SECONDS = 7 * 24 * 3600
 MAX_URI_LENGTH = 8192
 
 
+_LETTERS = {
+    "e": ("elicitation", None),
+    "f": ("elicitation", "form"),
+    "u": ("elicitation", "url"),
+    "s": ("sampling", None),
+    "t": ("sampling", "tools"),
+    "r": ("roots", None),
+}
+_ID = re.compile(
+    rf"((?:{'|'.join(LEGACY)})\.{''.join(f'{letter}?' for letter in _LETTERS)})\.[\w-]{{22}}", re.A
+)
+
+
+def new_session(version: str, capabilities: Json) -> str:
+    letters = "".join(
+        letter
+        for letter, (name, feature) in _LETTERS.items()
+        if capabilities.get(name) is not None
+        and (feature is None or feature in object_in(capabilities, name))
+    )
+    return f"{version}.{letters}.{secrets.token_urlsafe(16)}"
+
+
+def read_session(session: str) -> tuple[str, Json] | None:
+    """Return the revision and the capabilities, or None if no gateway made this id."""
+    match = _ID.fullmatch(session)
+    return _read_terms(match[1]) if match else None
+
+
+@cache
+def _read_terms(terms: str) -> tuple[str, Json]:
+    version, letters = terms.split(".")
+    capabilities: Json = {}
+    for name, feature in map(_LETTERS.__getitem__, letters):
+        capabilities.setdefault(name, {}).update({feature: {}} if feature else {})
+    return version, capabilities
+
+
 class Record(msgspec.Struct):
+    """What the store keeps for a session, once the client has set any of it."""
+
     log_level: str | None = None
     subscriptions: list[str] = []
     ended: bool = False
@@ -37,14 +85,20 @@ def _key(context: RequestContext, session: str) -> str:
 
 
 class Sessions:
+    """Owns the sessions' records, and keeps each open stream subscribed to what its record names."""
+
     def __init__(self, router: Router, store: Store, replicas: Replicas) -> None:
         self._router, self._store, self._replicas = router, store, replicas
         self._streams: dict[str, list[tuple[ClientCaller, Listener]]] = {}
         self.tasks = Tasks()
         replicas.handlers["session"] = self._on_changed_elsewhere
 
-    async def record(self, context: RequestContext, session: str) -> Record:
-        return await self._read(_key(context, session))
+    async def terms(self, context: RequestContext, session: str) -> tuple[str, Json, str | None]:
+        """Return a session's revision, capabilities and log level."""
+        terms, record = read_session(session), await self._read(_key(context, session))
+        if terms is None or record.ended:
+            raise BadRequest("This session is not known; send `initialize` again.", status=404)
+        return *terms, record.log_level
 
     async def _read(self, key: str) -> Record:
         try:
@@ -69,22 +123,22 @@ class Sessions:
 
     async def _apply(self, key: str) -> None:
         record = await self._read(key)
-        for exchange, listener in list(self._streams.get(key, ())):
+        for caller, listener in list(self._streams.get(key, ())):
             if record.ended:
-                exchange.stop()
+                caller.stop()
             else:
                 await listener.subscribe(record.subscriptions)
 
-    async def set_level(self, exchange: ClientCaller, params: Json) -> Json:
+    async def set_level(self, caller: ClientCaller, params: Json) -> Json:
         if params.get("level") not in LOG_LEVELS:
             raise InvalidParams(f"`level` must be one of: {', '.join(LOG_LEVELS)}.")
-        async with self._editing(exchange.context, exchange.session) as record:
+        async with self._editing(caller.context, caller.session) as record:
             record.log_level = params["level"]
         return {}
 
-    async def subscribe(self, exchange: ClientCaller, params: Json) -> Json:
-        await self._router.check_subscription(exchange.context, uri := params.get("uri", 0))
-        async with self._editing(exchange.context, exchange.session) as record:
+    async def subscribe(self, caller: ClientCaller, params: Json) -> Json:
+        await self._router.check_subscription(caller.context, uri := params.get("uri", 0))
+        async with self._editing(caller.context, caller.session) as record:
             if uri not in record.subscriptions:
                 if len(record.subscriptions) >= MAX_SUBSCRIPTIONS or len(uri) > MAX_URI_LENGTH:
                     raise InvalidParams(
@@ -93,31 +147,31 @@ class Sessions:
                 record.subscriptions.append(uri)
         return {}
 
-    async def unsubscribe(self, exchange: ClientCaller, params: Json) -> Json:
-        async with self._editing(exchange.context, exchange.session) as record:
+    async def unsubscribe(self, caller: ClientCaller, params: Json) -> Json:
+        async with self._editing(caller.context, caller.session) as record:
             record.subscriptions = [uri for uri in record.subscriptions if uri != params.get("uri")]
         return {}
 
-    async def end(self, exchange: ClientCaller) -> None:
+    async def end(self, caller: ClientCaller) -> None:
         with suppress(StoreError):
-            async with self._editing(exchange.context, exchange.session) as record:
+            async with self._editing(caller.context, caller.session) as record:
                 record.log_level, record.subscriptions, record.ended = None, [], True
 
     @asynccontextmanager
-    async def stream(self, exchange: ClientCaller) -> AsyncIterator[None]:
-        key = _key(exchange.context, exchange.session or "")
+    async def stream(self, caller: ClientCaller) -> AsyncIterator[None]:
+        key = _key(caller.context, caller.session or "")
 
         def notify(method: str, params: Json) -> None:
-            if streams and streams[-1][0] is exchange:  # A message goes on one stream only, the newest.
-                exchange.notify(method, params)
+            if streams and streams[-1][0] is caller:  # A message goes on one stream only, the newest.
+                caller.notify(method, params)
 
-        with self._router.listen(exchange, LIST_CHANGED, notify) as listener:
+        with self._router.listen(caller, LIST_CHANGED, notify) as listener:
             streams = self._streams.setdefault(key, [])
-            streams.append((exchange, listener))
+            streams.append((caller, listener))
             try:
                 await listener.subscribe((await self._read(key)).subscriptions)
                 yield
             finally:
-                streams.remove((exchange, listener))
+                streams.remove((caller, listener))
                 if not streams:
                     del self._streams[key]

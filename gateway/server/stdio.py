@@ -5,32 +5,30 @@ import os
 import threading
 from contextlib import suppress
 
-from gateway.access.identity import Gatekeeper
-from gateway.protocol import errors
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, one_line
-from gateway.protocol.errors import Refused
+from gateway.protocol.errors import BadRequest, Refused
 from gateway.protocol.framing import Lines, Oversized
-from gateway.protocol.messages import CANCELLED, Message, error_response, notification
+from gateway.protocol.messages import CANCELLED, Message, error_response, notification, read_messages
 from gateway.protocol.revisions import WITH_ARRAYS
-from gateway.protocol.sessions import new_session
+from gateway.routing.runtime import Current
 from gateway.server.caller import MAX_UNSENT_BYTES, Sink
 from gateway.server.dispatcher import Dispatcher
-from gateway.server.eras import BadRequest, read_messages
 from gateway.server.methods import LISTEN
+from gateway.server.sessions import new_session
 from gateway.tasks import Tasks
 from gateway.telemetry.outlet import Outlet
 
 
 class StdioFront(Sink):
-    def __init__(
-        self, dispatcher: Dispatcher, gatekeeper: Gatekeeper, context: RequestContext, max_request_bytes: int
-    ) -> None:
+    """Reads one client's messages from standard input, and writes all of its answers to standard output."""
+
+    def __init__(self, current: Current, dispatcher: Dispatcher, context: RequestContext) -> None:
         super().__init__()
         self.session = new_session(WITH_ARRAYS, {})  # Until ``initialize``; a cancellation needs one.
         self._tasks = Tasks()
-        self._dispatcher, self._context, self._limit = dispatcher, context, max_request_bytes
-        self._gatekeeper, self._new_session = gatekeeper, False
+        self._current, self._dispatcher, self._context = current, dispatcher, context
+        self._limit, self._new_session = current.runtime.config.server.max_request_bytes, False
         self._stdout = Outlet(1)
 
     def send(self, message: Json | list[Json]) -> None:
@@ -72,9 +70,9 @@ class StdioFront(Sink):
         try:
             if type(line) is Oversized:
                 message = f"The request is larger than `server.max_request_bytes` ({self._limit})."
-                raise BadRequest(errors.INVALID_REQUEST, message)
+                raise BadRequest(message)
             received = read_messages(line)
-            if not self._gatekeeper.renew(self._context):
+            if not self._current.runtime.gatekeeper.renew(self._context):
                 return self._turn_away(received if isinstance(received, list) else [received])
             if isinstance(received, list):
                 answer = await self._dispatcher.serve_array(received, self._context, self)

@@ -9,7 +9,7 @@ from gateway.protocol.errors import CannotAsk, RpcError
 from gateway.protocol.messages import MESSAGE, SERVER_INFO_KEY, text_block
 from gateway.protocol.questions import ELICIT, SAMPLE, adapt_question, check_askable
 from gateway.protocol.revisions import MODERN, adapt_error, adapt_result, adapt_tool, drop_server_info
-from gateway.protocol.sessions import new_session, read_session
+from gateway.server.sessions import new_session, read_session
 
 LINK = {"type": "resource_link", "uri": "a://b", "name": "b"}
 AUDIO = {"type": "audio", "data": "AA==", "mimeType": "audio/wav"}
