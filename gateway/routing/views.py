@@ -15,8 +15,8 @@ from gateway.config.globs import matcher
 from gateway.metatools.inputs import InvalidInput, Search
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import Refused
-from gateway.routing.finder import Finder
 from gateway.search import has_terms
+from gateway.search.cache import IndexCache
 from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Pool
 
@@ -29,7 +29,7 @@ Catalogs = WeakValueDictionary[tuple[object, ...], Catalog]
 
 class View:
     def __init__(
-        self, config: Config, context: RequestContext, pool: Pool, finder: Finder, catalogs: Catalogs
+        self, config: Config, context: RequestContext, pool: Pool, indexes: IndexCache, catalogs: Catalogs
     ) -> None:
         self.config = config
         self.endpoint = config.endpoints[context.endpoint]
@@ -47,7 +47,7 @@ class View:
                     self.sources[name] = pool.source(name, context)
                 except Refused as refusal:
                     self.refused[name] = refusal.message
-        self._finder, self._catalogs = finder, catalogs
+        self._indexes, self._catalogs = indexes, catalogs
         self._terms = (context.endpoint, context.identity.allow, context.identity.deny)
 
     @cached_property
@@ -114,7 +114,7 @@ class View:
         catalog = self.catalog
         if not has_terms(query):
             return [tool for tool in catalog.searchable if upstream in ("", tool.upstream)][:count]
-        return (await self._finder.shelf(catalog)).rank(catalog, query, upstream, count)
+        return (await self._indexes.index_of(catalog)).rank(catalog, query, upstream, count)
 
     def _upstream_called(self, server: str) -> str:
         names = {self.config.prefix_of(name).lower(): name for name in self.upstreams}
@@ -128,7 +128,7 @@ class View:
 
     async def warm_up(self) -> None:
         if self.catalog.searchable:
-            await self._finder.shelf(self.catalog)
+            await self._indexes.index_of(self.catalog)
 
 
 class Views:
@@ -136,7 +136,7 @@ class Views:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._finders = {"hybrid": Finder("hybrid"), "keyword": Finder("keyword")}
+        self._indexes = {"hybrid": IndexCache("hybrid"), "keyword": IndexCache("keyword")}
 
     def configure(self, config: Config) -> None:
         self._config = config
@@ -157,7 +157,7 @@ class Views:
         if view is None or (view.refused and time.monotonic() - view.created > 1):
             ranking = self._config.tool_search_of(self._config.endpoints[context.endpoint]).ranking
             view = self._views[key] = View(
-                self._config, context, self._pool, self._finders[ranking], self._catalogs
+                self._config, context, self._pool, self._indexes[ranking], self._catalogs
             )
             if len(self._views) > MAX_VIEWS:
                 del self._views[next(iter(self._views))]

@@ -6,31 +6,34 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.search.interface import Document, Index
+from gateway.search.interface import Index, ToolText
 from gateway.search.keyword import KeywordIndex
 from gateway.search.lexicon import Lexicon, Visible
 from gateway.search.model import TEXT_LENGTH, UNRELATED, WORD_LENGTH, Floats, directions, relatedness, scaled
-from gateway.search.pins import Pins
-from gateway.search.query import Term, terms
+from gateway.search.query import NameIndex, Term, terms
 from gateway.search.segment import HybridSegment, Ints, prepare
 
 _READ_CLOSELY = 32  # tools
 _SERVER = 1.2
 _COVERAGE = 0.6
-_PIN = 100  # more than any score
+_NAMED = 100  # more than any score
 _CONVINCING = 0.25  # the cosine that a tool needs when no tool shares a word with the query
 
 
 class _Mask(NamedTuple):
+    """The hybrid index's form of a mask."""
+
     visible: Visible
     server_sizes: Ints  # how many of each server's tools are visible, but at least 1
 
 
 class HybridIndex:
+    """Ranks the tools of several segments against each other."""
+
     def __init__(self, segments: Sequence[HybridSegment]) -> None:
         self._vectors = np.concatenate([segment.vectors for segment in segments], dtype=np.float32)
         self._lexicon = Lexicon(segments)
-        self._pins = Pins([names for segment in segments for names in segment.names])
+        self._names = NameIndex([names for segment in segments for names in segment.names])
         self._server_sizes = np.array([len(segment.names) for segment in segments])
         self._server_starts = np.cumsum(self._server_sizes) - self._server_sizes
 
@@ -47,9 +50,9 @@ class HybridIndex:
         best: list[int] = []
         if wanted := terms(query, self._lexicon, visible):
             scores, best = self._scores(wanted, mask, count)
-        for tool, closeness in (pinned := self._pins.find(query, visible.tools)).items():
-            scores[tool] = max(scores[tool], 0) + _PIN * closeness
-        return sorted({*best, *pinned}, key=lambda tool: (-scores.item(tool), tool))[:count]
+        for tool, closeness in (named := self._names.find(query, visible.tools)).items():
+            scores[tool] = max(scores[tool], 0) + _NAMED * closeness
+        return sorted({*best, *named}, key=lambda tool: (-scores.item(tool), tool))[:count]
 
     def _scores(self, wanted: list[Term], mask: _Mask, count: int) -> tuple[Floats, list[int]]:
         """Every tool's score, and some tools among which are the best `count`."""
@@ -92,8 +95,10 @@ def _best(scores: Floats, count: int) -> NDArray[np.intp]:
 
 
 class HybridRanker:
-    def prepare(self, documents: Sequence[Document]) -> HybridSegment | None:
-        return prepare(documents) if documents else None
+    """Builds the segments and the index of the `hybrid` ranking."""
+
+    def prepare(self, tools: Sequence[ToolText]) -> HybridSegment | None:
+        return prepare(tools) if tools else None
 
     def combine(self, segments: Sequence[HybridSegment | None]) -> Index:
         filled = [segment for segment in segments if segment]

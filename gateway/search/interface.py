@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class ToolText:
     """The searchable text of one tool."""
 
     name: str  # as published: "files__read_file"
@@ -25,19 +25,23 @@ Mask: TypeAlias = Any
 
 
 class Index(Protocol):
+    """Ranks the tools of several upstreams. It never changes, so every caller can share it."""
+
     def mask(self, visible: Sequence[bool]) -> Mask:
-        """Takes one flag for each document."""
+        """Takes one flag for each tool."""
 
     def rank(self, query: str, mask: Mask, count: int) -> list[int]:
         """At most `count` positions in the concatenated segments, best first.
 
-        The answer is the one that an index of the visible documents alone would give, and a larger
+        The answer is the one that an index of the visible tools alone would give, and a larger
         `count` only extends it.
         """
 
 
 class Ranker(Protocol):
-    def prepare(self, documents: Sequence[Document]) -> Segment:
+    """Builds an index in two stages, so that a change to one upstream repeats only that upstream's work."""
+
+    def prepare(self, tools: Sequence[ToolText]) -> Segment:
         """The slow part, for one upstream. Call it in a worker thread."""
 
     def combine(self, segments: Sequence[Segment]) -> Index:

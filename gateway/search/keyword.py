@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from gateway.search.interface import Document
+from gateway.search.interface import ToolText
 
 _TERM = re.compile(r"[^\W_]+")
 _WHOLE_NAME_POINTS = 8
@@ -31,11 +31,15 @@ def _terms(text: str) -> tuple[str, ...]:
 
 
 class _Entry(NamedTuple):
+    """Holds the terms of one tool."""
+
     names: set[tuple[str, ...]]  # the terms with and without the prefix
     fields: list[tuple[str, ...]]  # each one's distinct terms
 
 
 class _Field:
+    """Finds the tools whose name, description or schema contains a term."""
+
     def __init__(self, tools: list[tuple[str, ...]]) -> None:
         self._holders: dict[str, array[int]] = defaultdict(lambda: array("I"))
         for tool, terms in enumerate(tools):
@@ -44,9 +48,9 @@ class _Field:
         self._vocabulary = " ".join(self._holders) + " "
 
     def holders(self, term: str) -> set[int]:
-        return set(chain.from_iterable(self._holders[longer] for longer in self._around(term)))
+        return set(chain.from_iterable(self._holders[longer] for longer in self._containing(term)))
 
-    def _around(self, term: str) -> Iterator[str]:
+    def _containing(self, term: str) -> Iterator[str]:
         text, end = self._vocabulary, 0
         while (at := text.find(term, end)) >= 0:
             end = text.find(" ", at)
@@ -54,6 +58,8 @@ class _Field:
 
 
 class KeywordIndex:
+    """Ranks tools by their points."""
+
     def __init__(self, entries: list[_Entry]) -> None:
         self._fields = [_Field([entry.fields[at] for entry in entries]) for at in range(len(_FIELD_POINTS))]
         self._named: dict[tuple[str, ...], list[int]] = defaultdict(list)
@@ -77,14 +83,16 @@ class KeywordIndex:
 
 
 class KeywordRanker:
-    def prepare(self, documents: Sequence[Document]) -> list[_Entry]:
-        return list(map(_entry, documents))
+    """Builds the segments and the index of the `keyword` ranking."""
+
+    def prepare(self, tools: Sequence[ToolText]) -> list[_Entry]:
+        return list(map(_entry, tools))
 
     def combine(self, segments: Sequence[list[_Entry]]) -> KeywordIndex:
         return KeywordIndex(list(chain.from_iterable(segments)))
 
 
-def _entry(document: Document) -> _Entry:
-    texts = document.name, document.description, document.schema.decode(errors="replace")
-    names = {_terms(document.name), _terms(document.short_name)}
+def _entry(tool: ToolText) -> _Entry:
+    texts = tool.name, tool.description, tool.schema.decode(errors="replace")
+    names = {_terms(tool.name), _terms(tool.short_name)}
     return _Entry(names, [tuple({sys.intern(term) for term in _terms(text)}) for text in texts])

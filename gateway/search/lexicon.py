@@ -23,13 +23,15 @@ _TWO_TYPOS_FROM = 8  # letters
 
 
 class Visible(NamedTuple):
+    """The tools that one search may see, and how many of them have each word."""
+
     tools: Flags
     word_uses: Ints  # for each word, how many of those tools have it
     stem_uses: Ints  # the same, added up over each stem's words
 
 
 class Likeness(NamedTuple):
-    """Each is from 0 to 1."""
+    """Says, from 0 to 1, how close in meaning some tools' words are to a query's."""
 
     nearest_word: Floats  # for each word of the query and each tool, the best match
     coverage: Floats  # for each tool, how well its own words are matched
@@ -37,15 +39,17 @@ class Likeness(NamedTuple):
 
 
 class Lexicon:
+    """The inverted index of several segments: it knows which tools have each word, and each stem."""
+
     def __init__(self, segments: Sequence[HybridSegment]) -> None:
         vocabulary = {word.text: word for segment in segments for word in segment.vocabulary}
         self._ids = {text: number for number, text in enumerate(vocabulary)}
         self._directions = directions(vocabulary.values())
         self._sorted = sorted(vocabulary)
-        self._shelves: dict[tuple[str, int], list[str]] = defaultdict(list)  # by initial and length
+        self._buckets: dict[tuple[str, int], list[str]] = defaultdict(list)  # by initial and length
         self._stem_ids: dict[str, int] = {}
         for text, word in vocabulary.items():
-            self._shelves[text[:1], len(text)].append(text)
+            self._buckets[text[:1], len(text)].append(text)
             self._stem_ids.setdefault(word.stem, len(self._stem_ids))
         stem_of_word = np.array([self._stem_ids[word.stem] for word in vocabulary.values()], np.int32)
 
@@ -105,7 +109,7 @@ class Lexicon:
         """The nearest word that starts with one of the text's first two letters; on a tie, the most used."""
         edits = 1 + (len(text) >= _TWO_TYPOS_FROM)
         lengths = range(max(len(text) - edits, SHORTEST_GUESS), len(text) + edits + 1)
-        among = list(chain(*(self._shelves.get(shelf, ()) for shelf in product({*text[:2]}, lengths))))
+        among = list(chain(*(self._buckets.get(bucket, ()) for bucket in product({*text[:2]}, lengths))))
         near = process.extract(text, among, scorer=OSA.distance, score_cutoff=edits, limit=None)
         ranked = [
             (distance, -uses, known)

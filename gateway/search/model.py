@@ -31,19 +31,13 @@ Floats = NDArray[np.float32]
 
 
 class Word(msgspec.Struct, frozen=True, gc=False):
+    """One word, with its meaning as a direction and a weight."""
+
     text: str
     stem: str
     direction: bytes  # WIDTH signed bytes
     weight: float  # how much it says: about 6 for "get", and 24 for "screenshot"
     is_gibberish: bool  # The model can only spell it out, so its direction is chance.
-
-
-class _Vocabulary(msgspec.Struct):
-    vocab: dict[str, int]
-
-
-class _TokenizerFile(msgspec.Struct):
-    model: _Vocabulary
 
 
 @functools.cache
@@ -54,7 +48,8 @@ def _path(name: str) -> Path:
 @functools.cache
 def _token_ids() -> dict[str, int]:
     text = _path("tokenizers/l2_supercat_tokenizer_config.json").read_bytes()
-    return msgspec.json.decode(text, type=_TokenizerFile).model.vocab
+    members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # Leaves the large merge table unparsed.
+    return msgspec.json.decode(members(members(text)["model"])["vocab"], type=dict[str, int])
 
 
 @functools.cache

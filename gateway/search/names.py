@@ -1,17 +1,9 @@
-"""Tool names compared as spellings, whatever their case and separators."""
+"""Suggestions for a tool name that is not in the catalog."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 
-_SEPARATORS = re.compile(r"[\W_]+")
 _LONGEST_NAME = 128
 _LEAST_LIKENESS = 65  # in percent
-
-
-def spelling(name: str) -> str:
-    """`read_file`, `Read-File` and `readFile` are all `readfile`."""
-    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def nearest_names(name: str, names: Sequence[str], count: int = 3) -> list[str]:

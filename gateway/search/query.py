@@ -1,16 +1,19 @@
-"""What a query asks for: its words, what they probably stand for, and which words answer them."""
+"""What a query asks for: its words, what they probably stand for, and the tools that it names."""
 
 import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection
-from itertools import islice, pairwise
+from collections.abc import Collection, Sequence
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
 
-from gateway.search.glossary import long_form, synonyms
-from gateway.search.lexicon import SHORTEST_GUESS, Lexicon, Visible
+from gateway.search.glossary import SYNONYM_GROUPS, long_form
+from gateway.search.lexicon import SHORTEST_GUESS, Flags, Lexicon, Visible
 from gateway.search.model import Word, is_common, parts, word
 from gateway.search.text import runs, stem, words
 
@@ -37,8 +40,20 @@ _KINDS_OF_VALUE = {
     "date": re.compile(r"-(?<=\d{4}-)\d\d?-\d"),
 }
 
+_SHORTEST_TYPO = 3  # letters
+_IDENTIFIER = re.compile(r"\b(?=\w*(?:_|[-.]\w|[a-z][A-Z]))\w+(?:[-.]\w+)*")
+_SEPARATORS = re.compile(r"[\W_]+")
+
+_GROUPS = [set(map(stem, group)) for group in SYNONYM_GROUPS]
+_SYNONYMS = {
+    member: sorted({other for group in _GROUPS if member in group for other in group} - {member})
+    for member in set().union(*_GROUPS)
+}
+
 
 class Term(NamedTuple):
+    """One word of a query, with how much it counts and what would answer it."""
+
     word: Word
     stress: float
     rarity: float  # the inverse document frequency
@@ -53,7 +68,7 @@ def terms(query: str, lexicon: Lexicon, visible: Visible) -> list[Term]:
     for text in sorted(stresses, key=lambda text: not lexicon.word_uses(text, visible))[:_MOST_TERMS]:
         wanted = word(text)
         uses = lexicon.stem_uses(wanted.stem, visible)
-        answers = dict.fromkeys(synonyms(wanted.stem), _SYNONYM)
+        answers = dict.fromkeys(_SYNONYMS.get(wanted.stem, ()), _SYNONYM)
         if uses:
             answers[wanted.stem] = 1
         elif len(text) >= SHORTEST_GUESS:
@@ -103,3 +118,67 @@ def _looks_mistyped(text: str, lexicon: Lexicon, visible: Visible) -> bool:
         and not lexicon.word_uses(text, visible)  # Most words stop here, which saves the rest.
         and not (is_common(text) or long_form(text) or lexicon.stem_uses(stem(text), visible))
     )
+
+
+class NameIndex:
+    """Finds the tools that a query names, in any style or with one typo. They come before all others."""
+
+    def __init__(self, names: Sequence[tuple[str, str]]) -> None:
+        """Takes each tool's name, with and without the prefix."""
+        self._names = names
+        self._tools: dict[str, list[int]] = defaultdict(list)
+        for tool, both in enumerate(names):
+            for spelt in {*map(_spelling, both)} - {""}:
+                self._tools[spelt].append(tool)
+        self._buckets: dict[tuple[int, str, str], list[str]] = defaultdict(list)
+        for spelt in self._tools:
+            for bucket in _buckets(spelt, len(spelt)):
+                self._buckets[bucket].append(spelt)
+
+    def find(self, query: str, visible: Flags) -> dict[int, int]:
+        """The named tools, each with a rank from 1 up: the higher, the closer the query is to its name."""
+        return dict.fromkeys(self._mentioned(query, visible), 1) | self._named(query.strip(), visible)
+
+    def _mentioned(self, query: str, visible: Flags) -> list[int]:
+        """Names among other words. Prose has `to-do` and `YouTube` too, so those must be spelt exactly."""
+        return [
+            tool
+            for text in _IDENTIFIER.findall(query)
+            for tool in self._visible([_spelling(text)], visible)
+            if "_" in text or text in self._names[tool]
+        ]
+
+    def _named(self, query: str, visible: Flags) -> dict[int, int]:
+        spelt = _spelling(query)
+        tools = self._visible([spelt], visible)
+        if not tools and (near := self._one_edit_from(spelt)):
+            plain_words = all(is_common(piece[:40]) for piece in query.casefold().split())
+            tools = [] if plain_words else self._visible(near, visible)
+        if not tools and "__" in query[:100] and " " not in query:  # A client adds prefixes of its own.
+            return self._named(query.partition("__")[2][:200], visible)
+        return {tool: _closeness(query, *self._names[tool]) for tool in tools}
+
+    def _visible(self, spellings: list[str], visible: Flags) -> list[int]:
+        return [tool for spelt in spellings for tool in self._tools.get(spelt, ()) if visible[tool]]
+
+    def _one_edit_from(self, spelt: str) -> list[str]:
+        if len(spelt) < _SHORTEST_TYPO:
+            return []
+        lengths = range(len(spelt) - 1, len(spelt) + 2)
+        buckets = [self._buckets.get(bucket, []) for length in lengths for bucket in _buckets(spelt, length)]
+        found = process.extract(spelt, list(chain(*buckets)), scorer=OSA.distance, score_cutoff=1, limit=None)
+        return [near for near, _, _ in found]
+
+
+def _buckets(spelt: str, length: int) -> list[tuple[int, str, str]]:
+    """One edit leaves the first letter or the last as it was, so few names have to be compared."""
+    return [(length, spelt[0], ""), (length, "", spelt[-1])]
+
+
+def _closeness(query: str, name: str, short_name: str) -> int:
+    return 2 + 4 * (query == name) + 2 * (query == short_name) + (_spelling(query) == _spelling(name))
+
+
+def _spelling(name: str) -> str:
+    """`read_file`, `Read-File` and `readFile` are all `readfile`."""
+    return _SEPARATORS.sub("", unicodedata.normalize("NFKC", name).casefold())

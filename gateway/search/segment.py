@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.search.glossary import long_form
-from gateway.search.interface import Document
+from gateway.search.interface import ToolText
 from gateway.search.model import TEXT_LENGTH, Floats, Word, directions, parts, scaled, word
 from gateway.search.text import schema_text, words
 
@@ -29,23 +29,25 @@ _LENGTH_EFFECT = 0.3  # BM25's b
 _USUAL_FIELD_WORDS = 20
 
 
-def _fields(document: Document) -> list[list[str]]:
-    name, server = words(document.short_name[:_LABEL_CHARACTERS]), words(document.server[:_LABEL_CHARACTERS])
-    prefix = words(document.name.removesuffix(document.short_name)[:_LABEL_CHARACTERS])
+def _fields(tool: ToolText) -> list[list[str]]:
+    name, server = words(tool.short_name[:_LABEL_CHARACTERS]), words(tool.server[:_LABEL_CHARACTERS])
+    prefix = words(tool.name.removesuffix(tool.short_name)[:_LABEL_CHARACTERS])
     implied = [part for text in name + server for part in (*parts(text), *long_form(text)) if part != text]
     return [
         name or [""],  # so that every tool has a word
         server,
         prefix + implied,
-        words(document.title[:_LABEL_CHARACTERS]),
-        words(document.description[:_DESCRIPTION_CHARACTERS]),
-        words(schema_text(document.schema)),
-        words(document.server_description[:_LABEL_CHARACTERS]),
+        words(tool.title[:_LABEL_CHARACTERS]),
+        words(tool.description[:_DESCRIPTION_CHARACTERS]),
+        words(schema_text(tool.schema)),
+        words(tool.server_description[:_LABEL_CHARACTERS]),
     ]
 
 
 @dataclass(frozen=True)
 class HybridSegment:
+    """Holds the words and the vector of each tool of one upstream."""
+
     names: list[tuple[str, str]]  # with and without the prefix
     vocabulary: list[Word]
     vectors: NDArray[np.int16]
@@ -56,17 +58,17 @@ class HybridSegment:
     sizes: Ints
 
 
-def prepare(documents: Sequence[Document]) -> HybridSegment:
-    """Takes at least one document."""
+def prepare(tools: Sequence[ToolText]) -> HybridSegment:
+    """Takes at least one tool."""
     ids: dict[str, int] = defaultdict(count().__next__)
-    batches = [_read(documents[at : at + _BATCH], ids) for at in range(0, len(documents), _BATCH)]
-    names = [(document.name, document.short_name) for document in documents]
+    batches = [_read(tools[at : at + _BATCH], ids) for at in range(0, len(tools), _BATCH)]
+    names = [(tool.name, tool.short_name) for tool in tools]
     return HybridSegment(names, list(map(word, ids)), *map(np.concatenate, zip(*batches, strict=True)))
 
 
-def _read(documents: Sequence[Document], ids: dict[str, int]) -> tuple[NDArray[Any], ...]:
+def _read(tools: Sequence[ToolText], ids: dict[str, int]) -> tuple[NDArray[Any], ...]:
     """These tools' part of a segment's arrays."""
-    texts, counts = _count(documents)
+    texts, counts = _count(tools)
     found = list(map(word, texts))
     weights = np.array([each.weight for each in found], np.float32)
 
@@ -75,21 +77,21 @@ def _read(documents: Sequence[Document], ids: dict[str, int]) -> tuple[NDArray[A
 
     excess = np.maximum(counts.sum(axis=2, keepdims=True) / _USUAL_FIELD_WORDS - 1, 0)
     all_uses = (counts * (_USE[:, None] / (1 + _LENGTH_EFFECT * excess))).sum(axis=1)
-    tools, columns = np.nonzero(all_uses)
-    uses = all_uses[tools, columns]
-    order = np.lexsort((-uses * np.sqrt(weights[columns]), tools))
+    rows, columns = np.nonzero(all_uses)
+    uses = all_uses[rows, columns]
+    order = np.lexsort((-uses * np.sqrt(weights[columns]), rows))
     word_ids = np.array([ids[text] for text in texts], np.int32)[columns]
     impacts = uses / (uses + _SATURATION)
-    in_name = counts[tools, 0, columns] > 0
-    sizes = np.bincount(tools).astype(np.int32)
+    in_name = counts[rows, 0, columns] > 0
+    sizes = np.bincount(rows).astype(np.int32)
     return vectors.astype(np.int16), word_ids[order], impacts[order], in_name[order], sizes
 
 
-def _count(documents: Sequence[Document]) -> tuple[list[str], Floats]:
+def _count(tools: Sequence[ToolText]) -> tuple[list[str], Floats]:
     """The distinct words, and how often each is used, by tool and field."""
-    fields = [field[:_FIELD_WORDS] for document in documents for field in _fields(document)]
+    fields = [field[:_FIELD_WORDS] for tool in tools for field in _fields(tool)]
     ids: dict[str, int] = defaultdict(count().__next__)
     columns = np.fromiter(map(ids.__getitem__, chain(*fields)), np.intp)
     rows = np.repeat(np.arange(len(fields)), list(map(len, fields)))
     counts = np.bincount(rows * len(ids) + columns, minlength=len(fields) * len(ids))
-    return list(ids), counts.astype(np.float32).reshape(len(documents), len(_USE), len(ids))
+    return list(ids), counts.astype(np.float32).reshape(len(tools), len(_USE), len(ids))

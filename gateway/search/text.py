@@ -8,7 +8,7 @@ from itertools import chain
 
 import snowballstemmer  # type: ignore[import-untyped]
 
-from gateway.search.cjk import ENGLISH
+from gateway.search.glossary import ENGLISH
 
 _CJK = "\u3040-\u30fa\u30fc-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af"
 _RUN = re.compile(rf"[{_CJK}]{{1,40}}|[^\W_{_CJK}]{{1,40}}")

@@ -16,7 +16,8 @@ from rich.console import Console
 from rich.table import Table
 
 from gateway.catalog.names import published_name
-from gateway.search import Document, ranker
+from gateway.search.cache import ranker
+from gateway.search.interface import ToolText
 from tests.bench import namespace
 from tests.bench.catalogs import LARGE, measure_large
 from tests.bench.contenders import FASTMCP_PROXY, TOOLWAY
@@ -38,7 +39,7 @@ def large_catalog(tool_sets):
 def document(server, tool):
     texts = tool.get("title") or "", tool.get("description") or ""
     name = published_name(server, tool["name"])
-    return Document(name, tool["name"], server, "", *texts, encode(tool["inputSchema"]))
+    return ToolText(name, tool["name"], server, "", *texts, encode(tool["inputSchema"]))
 
 
 def ranker_rows(tool_sets):

@@ -3,13 +3,14 @@
 import json
 from itertools import groupby
 
-from gateway.search import Document, ranker
+from gateway.search.cache import ranker
+from gateway.search.interface import ToolText
 
 
 def tool(name, description="", schema=None, *, title="", about=""):
     server, _, short_name = name.partition("__")
     encoded = schema if isinstance(schema, bytes) else json.dumps(schema or {"type": "object"}).encode()
-    return Document(name, short_name, server, about, title, description, encoded)
+    return ToolText(name, short_name, server, about, title, description, encoded)
 
 
 def takes(**parameters):

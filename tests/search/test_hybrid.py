@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.search import ranker
+from gateway.search.cache import ranker
 from tests.search.catalog import TOOLS, Search, takes, tool
 
 

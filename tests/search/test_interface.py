@@ -57,12 +57,13 @@ def test_a_larger_count_only_extends_the_answer(search, query, count):
 def test_only_the_hybrid_ranker_at_work_imports_numpy():
     script = """
 import sys
-from gateway.search import nearest_names, ranker
-hybrid = ranker("hybrid")
+from gateway.search import nearest_names
+from gateway.search.cache import IndexCache, ranker
+IndexCache("hybrid")
 ranker("keyword").combine([])
 nearest_names("a", ["b"])
 assert "numpy" not in sys.modules
-hybrid.combine([])
+ranker("hybrid").combine([])
 assert "numpy" in sys.modules and "wordllama" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

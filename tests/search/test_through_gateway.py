@@ -4,8 +4,14 @@ import asyncio
 import threading
 
 import pytest
+from msgspec import Raw
 
+from gateway.catalog.catalog import Catalog
+from gateway.catalog.listing import RawListing, build_listing
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol.codec import encode
 from gateway.search import hybrid
+from gateway.search.cache import IndexCache
 from tests.support.mock import TOOLS, tool
 from tests.support.running import eventually
 
@@ -67,3 +73,21 @@ async def test_a_search_waits_for_the_index_and_a_call_does_not(start, monkeypat
     finally:
         allowed.set()
     assert await search == ["files__read_file"]
+
+
+async def test_a_cancelled_search_does_not_start_a_second_build(monkeypatch):
+    builds, allowed, prepare = [], threading.Event(), hybrid.prepare
+    monkeypatch.setattr(hybrid, "prepare", lambda own: (builds.append(own), allowed.wait(), prepare(own))[2])
+    raw = RawListing(False, {}, "", [Raw(encode(each)) for each in FILES], [], [], [])
+    listing = build_listing("files", "files", UpstreamSettings(command="files"), raw, None)
+    catalog, cache = Catalog([listing], lambda tool: True, lambda *names: True), IndexCache("hybrid")
+    try:
+        first = asyncio.create_task(cache.index_of(catalog))
+        await eventually(lambda: builds)
+        first.cancel()
+        second = asyncio.create_task(cache.index_of(catalog))
+        await asyncio.wait([first, second], timeout=0.1)
+    finally:
+        allowed.set()
+    assert (await second).rank(catalog, "tail", "", 1)[0].name == "files__tail"
+    assert len(builds) == 1
