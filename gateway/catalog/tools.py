@@ -9,11 +9,11 @@ from gateway.catalog.names import published_name
 from gateway.config.globs import matcher
 from gateway.config.upstream import ToolOverride, UpstreamSettings
 from gateway.protocol.codec import (
+    FIELDS,
     Json,
     MalformedJson,
     compact,
     decode,
-    decoder,
     deeper_than,
     encode,
     parse,
@@ -21,8 +21,6 @@ from gateway.protocol.codec import (
 )
 from gateway.protocol.headers import Marks, marks_of
 from gateway.protocol.messages import MAX_DEPTH, object_in
-
-FIELDS = decoder(dict[str, Raw])
 
 _OPTIONAL = {"title": '"', "description": '"', "annotations": "{", "_meta": "{", "outputSchema": "{"}
 _NO_ARGUMENTS = Raw(b'{"type":"object","properties":{}}')

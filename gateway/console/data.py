@@ -10,7 +10,7 @@ from msgspec import Raw
 from gateway import __version__
 from gateway.catalog.catalog import Catalog
 from gateway.config.snippets import CLIENTS, snippet
-from gateway.metatools.inputs import DEFAULT_LIMIT
+from gateway.metatools.definitions import DEFAULT_LIMIT
 from gateway.metatools.search import search_tools
 from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.codec import Json, encode

@@ -1,1 +1,1 @@
-"""``search_tools`` and ``execute_tools``. Knows no transport: it is handed the means to call a tool."""
+"""``search_tools`` and ``execute_tools``. They know no upstream: routing hands them a way to call tools."""

@@ -1,24 +1,29 @@
-"""``execute_tools``: calls in order, up to the first error or the first entry that does not fit."""
+"""``execute_tools``: runs calls in order, up to the first error or the first entry that does not fit."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gateway.catalog.names import READ_RESULT
 from gateway.catalog.tools import Tool
 from gateway.config.endpoint import ToolSearchSettings
-from gateway.metatools.attachments import Attachments
-from gateway.metatools.envelope import Envelope, answer, invalid
-from gateway.metatools.inputs import InvalidInput, Reading
-from gateway.metatools.outline import outlines
-from gateway.metatools.plan import Step, plan
-from gateway.metatools.progress import BatchProgress
-from gateway.metatools.references import BadReference, resolve
+from gateway.metatools.definitions import Batch, InvalidInput, Reading
+from gateway.metatools.envelope import Attachments, Envelope, answer, invalid, outlines
 from gateway.metatools.results import Result
 from gateway.metatools.saved import SavedResults
-from gateway.metatools.select import SelectError, Selector, parsed
+from gateway.metatools.select import (
+    BadReference,
+    SelectError,
+    Selector,
+    check_references,
+    compile_select,
+    parsed,
+    references_in,
+    resolve,
+)
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.errors import Refused, RpcError
@@ -26,7 +31,74 @@ from gateway.protocol.messages import text_block
 from gateway.store import StoreError
 from gateway.telemetry.activity import Activity, Outcome
 
+MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
+
 _BUILT_IN = "gateway"  # The upstream that the audit log names for reading a saved result.
+
+
+class Step(NamedTuple):
+    name: str
+    arguments: Json
+    select: str | None
+    references: list[Json]  # Those in its arguments.
+
+
+def plan(arguments: Any, max_calls: int) -> list[Step]:
+    """Check a batch's shape, selects and references before any call runs. Raises ``InvalidInput``."""
+    steps: list[Step] = []
+    compiled: set[str] = set()
+    for call in Batch.read(arguments, max_calls=max_calls).calls:
+        step = Step(call.name, call.arguments or {}, call.select, references_in(call.arguments or {}))
+        try:
+            if step.select or step.references:
+                check_references(step.references, len(steps))
+                _compile_selects(step, compiled)
+        except SelectError as error:
+            raise InvalidInput(f"calls.{len(steps)}: the select {error}", Batch.shape) from None
+        except ValueError as error:
+            raise InvalidInput(f"calls.{len(steps)}: {error}", Batch.shape) from None
+        steps.append(step)
+    return steps
+
+
+def _compile_selects(step: Step, compiled: set[str]) -> None:
+    expressions = filter(None, [step.select, *(each.get("select") for each in step.references)])
+    new = [each for each in dict.fromkeys(expressions) if each not in compiled]
+    compiled.update(new)
+    if sum(map(len, compiled)) > MAX_SELECT_CHARACTERS:
+        raise ValueError(f"the batch's selects pass {MAX_SELECT_CHARACTERS} characters")
+    for expression in new:
+        compile_select(expression)
+
+
+class BatchProgress:
+    """Reports one rising scale for a whole batch, from calls that each count in their own way."""
+
+    def __init__(self, caller: Caller, calls: int) -> None:
+        self._caller, self._calls = caller, calls
+        self._finished = self._updates = 0
+        self._last = -1.0
+
+    def update(self, params: Json) -> None:
+        if self._calls == 1:
+            self._caller.report_progress(params)
+            return
+        self._updates += 1
+        done, total = params.get("progress"), params.get("total")
+        share = self._updates / (self._updates + 1)
+        if isinstance(done, int | float) and isinstance(total, int | float) and total > 0:
+            share = min(max(done, 0), total) / total * 0.99
+        self._send(self._finished + share, params)
+
+    def call_finished(self) -> None:
+        self._finished, self._updates = self._finished + 1, 0
+        if self._calls > 1 and self._caller.progress_token is not None:
+            self._send(self._finished, {})
+
+    def _send(self, progress: float, params: Json) -> None:
+        # An update that does not rise is nudged rather than dropped, since its message may be new.
+        self._last = max(progress, math.nextafter(self._last, math.inf))
+        self._caller.report_progress({**params, "progress": self._last, "total": self._calls})
 
 
 class Toolbox(Protocol):
@@ -57,6 +129,8 @@ class _Outcome:
 
 
 class BatchRun:
+    """One ``execute_tools`` request. It owns the results so far, and saves them if the batch stops early."""
+
     _steps: list[Step]
     _progress: BatchProgress
 
@@ -83,20 +157,20 @@ class BatchRun:
             return invalid(error, self._limit)
         self._progress = BatchProgress(self._caller, len(self._steps))
         for step in self._steps:
-            self._outcomes.append(outcome := await self._turn(step))
+            self._outcomes.append(outcome := await self._run_step(step))
             self._progress.call_finished()
             if outcome.missed_in is not None:
-                outcome.entry = await self._pointing_at(outcome.missed_in, outcome.entry)
+                outcome.entry = await self._with_outline(outcome.missed_in, outcome.entry)
             if not self._envelope.add(outcome.entry, outcome.is_error):
                 return await self._overflow(outcome)
             if outcome.is_error:
                 break
         ok = not outcome.is_error
-        return answer(self._envelope.closed(ok), ok, self._attachments.blocks)
+        return answer(self._envelope.finish(ok), ok, self._attachments.blocks)
 
-    async def _turn(self, step: Step) -> _Outcome:
+    async def _run_step(self, step: Step) -> _Outcome:
         try:
-            return await self._shown(step, await self._call(step))
+            return await self._present(step, await self._call(step))
         except BadReference as error:
             return _Outcome.failed(step.name, f"Tool [{step.name}] was not run. {error}", error.index)
         except (RpcError, StoreError, InvalidInput) as error:
@@ -109,7 +183,7 @@ class BatchRun:
     async def _call(self, step: Step) -> Result:
         tool = None if step.name == READ_RESULT else await self._toolbox.resolve(step.name)
         try:
-            arguments = await self._resolved(step) if step.references else step.arguments
+            arguments = await self._fill_references(step) if step.references else step.arguments
             if tool is None:
                 started = time.perf_counter()
                 saved = await self._read_saved(Reading.read(arguments), step)
@@ -124,7 +198,7 @@ class BatchRun:
             self._activity.mirror_bytes.inc(result.mirror_size)
         return result
 
-    async def _resolved(self, step: Step) -> Json:
+    async def _fill_references(self, step: Step) -> Json:
         earlier = [outcome.whole for outcome in self._outcomes]
         arguments = await asyncio.to_thread(lambda: parsed(resolve(step.arguments, step.references, earlier)))
         if type(arguments) is not dict:
@@ -143,9 +217,9 @@ class BatchRun:
         room = (self._envelope.room + 1) // calls_left - 1
         return await self._saved.page(self._caller.context, reading, room)
 
-    async def _shown(self, step: Step, result: Result) -> _Outcome:
+    async def _present(self, step: Step, result: Result) -> _Outcome:
         if not step.select or result.is_error:
-            shown = self._attachments.lifted(result, result)
+            shown = self._attachments.extract(result, result)
             return _Outcome(result, shown, encode(shown.entry()), result.is_error)
         try:
             selection = await asyncio.to_thread(_selection, step.select, result)
@@ -153,12 +227,12 @@ class BatchRun:
             said = text_block(f"The call ran and succeeded, so do not repeat it; its select {error}.")
             failed = Result(step.name, [said, *result.notices()], is_error=True)
             return _Outcome(result, result, encode(failed.entry()), True, missed_in=len(self._outcomes))
-        shown = self._attachments.lifted(Result(step.name, result.notices(), selection), result)
+        shown = self._attachments.extract(Result(step.name, result.notices(), selection), result)
         # Saved data is already safe, so its selection is saved instead, which lets the model page that.
         return _Outcome(result, shown if step.name == READ_RESULT else result, encode(shown.entry()), False)
 
     async def _save(self) -> Json:
-        """The batch has stopped by now, so once is enough."""
+        """Save the results. The batch has stopped by now, so it is done at most once."""
         if self._saved_as is None:
             results = [outcome.to_save for outcome in self._outcomes]
             try:
@@ -167,7 +241,7 @@ class BatchRun:
                 self._saved_as = {"notSaved": str(error)}
         return self._saved_as
 
-    async def _pointing_at(self, index: int, entry: bytes) -> bytes:
+    async def _with_outline(self, index: int, entry: bytes) -> bytes:
         """An error entry, with the means to look at the data that a select missed in."""
         fields = parse(entry) | await self._save()
         if index != len(self._outcomes) - 1:
@@ -180,7 +254,7 @@ class BatchRun:
     async def _overflow(self, last: _Outcome) -> Json:
         self._activity.overflows.inc()
         saved, shapes = await self._save(), await asyncio.to_thread(outlines, last.to_save)
-        text = self._envelope.overflowed(saved, not last.whole.is_error, shapes)
+        text = self._envelope.finish_overflowed(saved, not last.whole.is_error, shapes)
         return answer(text, False, self._attachments.blocks)
 
 

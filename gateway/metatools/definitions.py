@@ -1,11 +1,22 @@
-"""What the model is told about the meta-tools. Clients cut a description at 2 KB and reject fancy schemas."""
+"""The meta-tools' interface: what the model is told about them, and how their input is read.
+
+Clients cut a description at 2 KB and reject elaborate schemas, so both are kept short and plain.
+"""
 
 from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
 
 from gateway.catalog.names import EXECUTE_TOOLS, READ_RESULT, READ_TOOLS, SEARCH_TOOLS
 from gateway.config.endpoint import ToolSearchSettings
-from gateway.metatools.inputs import DEFAULT_LIMIT, MAX_LIMIT
-from gateway.protocol.codec import Json, clip
+from gateway.protocol.codec import Json, MalformedJson, clip, deeper_than, parse
+from gateway.protocol.messages import MAX_DEPTH
+
+DEFAULT_LIMIT, MAX_LIMIT = 10, 50
+MAX_QUERY_LENGTH = 4096
+
+_PROBLEMS = {"extra_forbidden": "unknown key", "missing": "is required", "model_type": "should be an object"}
 
 MAX_TEXT_BYTES = 2000
 _MAX_RESULT_HINT = 500_000
@@ -26,7 +37,7 @@ page on with nextOffset, find lines by literal text, or add select.
 Images and audio follow the JSON; "attachment" is their index."""
 _READ = f"Like {EXECUTE_TOOLS}, with the same input, but runs only read-only tools. Prefer it for reading."
 
-_SEARCH_INPUT = {
+_SEARCH_SCHEMA = {
     "type": "object",
     "properties": {
         "query": {"type": "string"},
@@ -40,7 +51,7 @@ _SEARCH_INPUT = {
         },
     },
 }
-_CALL_INPUT = {
+_CALL_SCHEMA = {
     "type": "object",
     "properties": {
         "name": {"type": "string"},
@@ -53,7 +64,7 @@ _CALL_INPUT = {
 
 def meta_tools(servers: Mapping[str, str], settings: ToolSearchSettings, read_only: bool) -> list[Json]:
     """``servers`` holds each upstream's description, by name."""
-    calls = {"type": "array", "items": _CALL_INPUT, "minItems": 1, "maxItems": settings.max_tool_calls}
+    calls = {"type": "array", "items": _CALL_SCHEMA, "minItems": 1, "maxItems": settings.max_tool_calls}
     batch = {"type": "object", "properties": {"calls": calls}, "required": ["calls"]}
     hints = {
         "anthropic/alwaysLoad": True,
@@ -61,7 +72,7 @@ def meta_tools(servers: Mapping[str, str], settings: ToolSearchSettings, read_on
     }
     reads = {"readOnlyHint": True}
     tools = [
-        (SEARCH_TOOLS, _naming(_SEARCH, servers), _SEARCH_INPUT, {**reads, "openWorldHint": False}),
+        (SEARCH_TOOLS, _with_servers(_SEARCH, servers), _SEARCH_SCHEMA, {**reads, "openWorldHint": False}),
         (EXECUTE_TOOLS, _EXECUTE, batch, {**(reads if read_only else {}), "openWorldHint": True}),
     ]
     if settings.read_tools:
@@ -74,10 +85,10 @@ def meta_tools(servers: Mapping[str, str], settings: ToolSearchSettings, read_on
 
 def instructions(servers: Mapping[str, str]) -> str:
     lead = f"Use {SEARCH_TOOLS} to find a tool and {EXECUTE_TOOLS} to run it. They reach these servers: "
-    return _naming(lead, dict.fromkeys(servers, ""))
+    return _with_servers(lead, dict.fromkeys(servers, ""))
 
 
-def _naming(lead: str, servers: Mapping[str, str]) -> str:
+def _with_servers(lead: str, servers: Mapping[str, str]) -> str:
     """Descriptions shrink, and then go, before any name does."""
     for length in (300, 100, 40, 0):
         named = (f"{name} ({text[:length]})" if text[:length] else name for name, text in servers.items())
@@ -85,3 +96,84 @@ def _naming(lead: str, servers: Mapping[str, str]) -> str:
         if len(text.encode()) <= MAX_TEXT_BYTES:
             return text
     return clip(text, MAX_TEXT_BYTES - 20).rpartition(",")[0] + " and more."
+
+
+class InvalidInput(Exception):
+    def __init__(self, problem: str, shape: str) -> None:
+        super().__init__(f"{problem}. Expected {shape}")
+        self.problem, self.shape = problem, shape
+
+
+def from_json_text(value: Any) -> Any:
+    """Models often send an object or an array as JSON text."""
+    if type(value) is not str:
+        return value
+    if deeper_than(MAX_DEPTH, value.encode()):
+        raise ValueError(f"is nested more than {MAX_DEPTH} deep")
+    try:
+        return parse(value)
+    except MalformedJson as error:
+        raise ValueError(f"is text, and not valid JSON ({error})") from None
+
+
+class _Input(BaseModel):
+    """Input that does not fit is refused with ``shape``, which shows the model the right form."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+    shape: ClassVar[str]
+
+    @classmethod
+    def read(cls, arguments: Any, **limits: int) -> Self:
+        if type(arguments) is dict and None in arguments.values():  # Strict clients send null for "absent".
+            arguments = {key: value for key, value in arguments.items() if value is not None}
+        try:
+            return cls.model_validate({} if arguments is None else from_json_text(arguments), context=limits)
+        except ValidationError as invalid:
+            problems = [
+                f"{'.'.join(map(str, error['loc']))[:60] or 'the input'}: "
+                + _PROBLEMS.get(error["type"], error["msg"].removeprefix("Value error, "))
+                for error in invalid.errors(include_input=False, include_url=False)[:3]
+            ]
+            raise InvalidInput("; ".join(problems), cls.shape) from None
+        except ValueError as error:
+            raise InvalidInput(f"the input {error}", cls.shape) from None
+
+
+class Search(_Input):
+    shape = "{query?, server?, limit?: 1-50, offset?, detail?: brief|full|all}"
+
+    query: str = Field("", max_length=MAX_QUERY_LENGTH)
+    server: str = ""
+    limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_LIMIT)
+    offset: int = Field(0, ge=0, le=10**9)
+    detail: Literal["brief", "full", "all"] = "full"
+
+
+class Call(_Input):
+    name: str = Field(min_length=1, max_length=1024)
+    arguments: Annotated[dict[str, Any] | None, BeforeValidator(from_json_text)] = None
+    select: str | None = None
+
+
+def _counted_calls(calls: Any, info: ValidationInfo) -> Any:
+    """Counted before any is read, so that the refusal is quick."""
+    if type(calls := from_json_text(calls)) is not list:
+        return calls
+    if info.context and len(calls) > (most := info.context["max_calls"]):
+        raise ValueError(f"at most {most} in one batch, and this has {len(calls)}")
+    return [from_json_text(call) for call in calls]
+
+
+class Batch(_Input):
+    shape = '{"calls":[{"name":"TOOL","arguments":{...},"select"?:"JMESPATH"}]}'
+
+    calls: Annotated[list[Call], Field(min_length=1, fail_fast=True), BeforeValidator(_counted_calls)]
+
+
+class Reading(_Input):
+    shape = '{"id":"RESULT_ID","call"?:INDEX,"offset"?:NUMBER,"find"?:"TEXT"}'
+
+    id: str = Field(max_length=100)
+    call: int | None = Field(None, ge=0)
+    offset: int = Field(0, ge=0)
+    find: str = Field("", max_length=MAX_QUERY_LENGTH)

@@ -1,12 +1,17 @@
-"""A meta-tool's answer: one text block of compact JSON that never passes the byte limit."""
+"""A meta-tool's answer: one text block of compact JSON within the byte limit, and any images and audio."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
 
 from msgspec import Raw
 
 from gateway.catalog.names import READ_RESULT
-from gateway.metatools.inputs import InvalidInput
-from gateway.protocol.codec import Json, clip, encode
+from gateway.metatools.definitions import InvalidInput
+from gateway.metatools.results import Result
+from gateway.metatools.select import parsed
+from gateway.protocol.codec import Json, MalformedJson, clip, encode, parse
 from gateway.protocol.messages import text_block
 
 _EMPTY = len(encode({"ok": True, "results": []}))
@@ -15,6 +20,12 @@ _HOW_TO_READ_ON = (
     "plus offset, find or call, or with a select.",
     READ_RESULT,
 )
+
+# A shorter string could equal some bytes by chance, and its marker would be no smaller.
+_SHORTEST_COPY = 32
+
+_MAX_OUTLINE_KEYS = 24
+_MAX_OUTLINE_BYTES = 2000
 
 
 def answer(text: bytes, ok: bool, attachments: Sequence[Json] = ()) -> Json:
@@ -38,7 +49,7 @@ def over_limit(limit: int) -> str:
 
 
 class Envelope:
-    """A batch's entries, each measured as it is added."""
+    """Collects a batch's entries, and measures each as it is added so that the limit is never passed."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -53,10 +64,10 @@ class Envelope:
         self.room -= len(entry) + 1
         return True
 
-    def closed(self, ok: bool) -> bytes:
+    def finish(self, ok: bool) -> bytes:
         return encode({"ok": ok, "results": self._entries})
 
-    def overflowed(self, saved: Json, succeeded: bool, outlines: Sequence[object]) -> bytes:
+    def finish_overflowed(self, saved: Json, succeeded: bool, outlines: Sequence[object]) -> bytes:
         """``saved`` names the saved batch, or says why there is none. The rest is added if it fits."""
         calls = len(self._entries) + 1
         error = {"kind": "OutputLimitExceeded", "message": over_limit(self._limit)}
@@ -89,3 +100,76 @@ class Envelope:
             room += len(entries[index]) - len(str(index))
         results = [entries[index] for index in sorted(kept)]
         return {"results": results, "omittedCalls": sorted(omitted)} if results else {}
+
+
+def _is_media(block: Any) -> bool:
+    return type(block) is dict and block.get("type") in ("image", "audio") and type(block.get("data")) is str
+
+
+class Attachments:
+    """The images and audio that follow the JSON as native blocks. Each leaves a marker in its place."""
+
+    def __init__(self, limit: int) -> None:
+        self.blocks: list[Json] = []
+        self._room = limit
+
+    def extract(self, shown: Result, whole: Result) -> Result:
+        """``shown``, which is ``whole`` or a selection from it, with markers for the media of ``whole``."""
+        media = {block["data"]: block for block in whole.blocks if _is_media(block)}
+        if not media:
+            return shown
+        markers: dict[str, Json] = {}
+
+        def marker(data: str) -> Json | None:
+            """None for bytes that stay where they are."""
+            if data in media and data not in markers and len(data) <= self._room:
+                self._room -= len(data)
+                self.blocks.append(block := media[data])
+                kind = {"type": block["type"], "mimeType": block.get("mimeType")}
+                markers[data] = {**kind, "attachment": len(self.blocks)}
+            return markers.get(data)
+
+        def marked(value: Any) -> Any:
+            if type(value) is list:
+                return [marked(item) for item in value]
+            if type(value) is str and len(value) >= _SHORTEST_COPY:
+                return marker(value) or value
+            if _is_media(value) and (found := marker(value["data"])):
+                return {key: each for key, each in (found | value).items() if key != "data"}
+            return {key: marked(each) for key, each in value.items()} if type(value) is dict else value
+
+        blocks = [(_is_media(block) and marker(block["data"])) or block for block in shown.blocks]
+        structured = shown.structured and encode(marked(parse(shown.structured)))
+        return replace(shown, blocks=blocks, structured=structured)
+
+
+def outlines(result: Result) -> list[Any]:
+    """The shape of a result's data, to write a select from, from the most detailed form to the least."""
+    try:
+        every = _data_outlines(result.data())
+    except MalformedJson:
+        return []
+    if others := result.other_blocks():  # They may be what did not fit.
+        rest = {"otherBlocks": len(others), "otherBytes": len(encode(others))}
+        every = [{"data": outline, **rest} for outline in every]
+    return [outline for outline in every if len(encode(outline)) <= _MAX_OUTLINE_BYTES]
+
+
+def _data_outlines(data: Any) -> list[Any]:
+    value = parsed(data)
+    if type(value) is not str:
+        return [_shape(value, depth) for depth in (4, 3, 2, 1, 0)]
+    size = {"bytes": len(value.encode()), "lines": value.count("\n") + (value[-1:] not in ("", "\n"))}
+    return [{**size, "start": value[:300]}, {**size, "start": value[:60]}, size]
+
+
+def _shape(value: Any, depth: int) -> Any:
+    if type(value) is list and value:
+        count = f"array of {len(value)}"
+        return [_shape(value[0], depth - 1), count] if depth else count
+    if type(value) is dict and value:
+        if not depth:
+            return f"object of {len(value)} keys"
+        shape = {key[:80]: _shape(each, depth - 1) for key, each in islice(value.items(), _MAX_OUTLINE_KEYS)}
+        return {**shape, "...": f"{len(value)} keys"} if len(value) > _MAX_OUTLINE_KEYS else shape
+    return f"{value[:40]}... ({len(value)} characters)" if type(value) is str and len(value) > 60 else value

@@ -5,14 +5,15 @@ from typing import Any
 
 from msgspec import Raw
 
-from gateway.catalog.tools import FIELDS
-from gateway.metatools.mirror import without_mirror
-from gateway.protocol.codec import Json, MalformedJson, compact, decode, parse, value_of
+from gateway.protocol.codec import FIELDS, Json, MalformedJson, compact, decode, parse, value_of
 from gateway.protocol.messages import NOTICE_KEY, RESERVED, is_error, object_in
+from gateway.protocol.mirror import is_text, without_mirror
 
 
 @dataclass(slots=True)
 class Result:
+    """What one call answered. It decides which part is the data, and how the model is shown it."""
+
     name: str
     blocks: list[Any]
     structured: bytes | None = None  # Compact JSON.
@@ -70,8 +71,7 @@ def _is_notice(block: Any) -> bool:
 
 
 def _is_data(block: Any) -> bool:
-    is_text = type(block) is dict and block.get("type") == "text" and type(block.get("text")) is str
-    return is_text and not _is_notice(block)
+    return is_text(block) and not _is_notice(block)
 
 
 def _text_size(blocks: list[Any]) -> int:

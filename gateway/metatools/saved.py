@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import msgspec
 
 from gateway.catalog.names import READ_RESULT
-from gateway.metatools.inputs import Reading
+from gateway.metatools.definitions import Reading
 from gateway.metatools.results import Result
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, clip, decode, decoder, deeper_than, encode
@@ -61,6 +61,8 @@ def _block_text(block: object) -> bytes:
 
 
 class SavedResults:
+    """Keeps a batch's results in the store, under an id that only the same caller can use."""
+
     def __init__(self, store: Store, quota: Quota) -> None:
         self._store, self._quota = store, quota
 

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 from msgspec import Raw
 
 from gateway.catalog.tools import Tool
+from gateway.metatools.definitions import InvalidInput, Search
 from gateway.metatools.envelope import answer, failure, invalid, over_limit
-from gateway.metatools.inputs import InvalidInput, Search
 from gateway.protocol.codec import Json, compact, encode
 
 _FIELDS = {

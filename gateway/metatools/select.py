@@ -1,7 +1,7 @@
-"""``select``: JMESPath on a result's data, within a budget of time and memory."""
+"""Choosing data from results: ``select`` (JMESPath, within a budget), and ``$result`` references."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -11,15 +11,23 @@ import jmespath
 from jmespath import functions, visitor
 from jmespath.exceptions import JMESPathError, JMESPathTypeError
 
-from gateway.protocol.codec import MalformedJson, encode, parse
+from gateway.metatools.results import Result
+from gateway.protocol.codec import Json, MalformedJson, deeper_than, encode, parse
+from gateway.protocol.messages import MAX_DEPTH
 
-MAX_LENGTH = 2048
+MAX_SELECT_LENGTH = 2048
 
 _BUILDERS = {"multi_select_list", "multi_select_dict", "function_expression"}
 _GATHERERS = {"projection", "value_projection", "filter_projection"}
 _COSTLY = {"function_expression", "comparator", "flatten"}
 _NUMERIC = {"abs", "avg", "ceil", "floor", "max", "min", "sort", "sum", "to_number", "type"}
 _TOO_LARGE = "builds a value far larger than its data"
+
+RESULT_KEY = "$result"
+MAX_REFERENCES = 1000
+MAX_REFERENCED_BYTES = 64 * 2**20
+
+_CONTAINERS = (dict, list)
 
 
 class SelectError(Exception):
@@ -125,8 +133,8 @@ class Selector:
 
 @lru_cache(maxsize=256)
 def compile_select(expression: str) -> Any:
-    if len(expression) > MAX_LENGTH:
-        raise SelectError(f"is longer than {MAX_LENGTH} characters")
+    if len(expression) > MAX_SELECT_LENGTH:
+        raise SelectError(f"is longer than {MAX_SELECT_LENGTH} characters")
     try:
         return jmespath.compile(expression).parsed
     except (ValueError, RecursionError) as error:
@@ -139,3 +147,68 @@ def parsed(data: Any) -> Any:
         with suppress(MalformedJson):
             return parse(text)
     return data
+
+
+def references_in(value: Json | list[Any]) -> list[Json]:
+    if type(value) is dict and RESULT_KEY in value:
+        return [value]
+    found = []
+    for each in value.values() if type(value) is dict else value:
+        if isinstance(each, _CONTAINERS):
+            found += references_in(each)
+    return found
+
+
+def check_references(references: list[Json], earlier_calls: int) -> None:
+    """Raise ``ValueError`` unless each reference is well formed and names an earlier call."""
+    if len(references) > MAX_REFERENCES:
+        raise ValueError(f"more than {MAX_REFERENCES} references")
+    for reference in references:
+        index, expression = reference[RESULT_KEY], reference.get("select")
+        if reference.keys() - {RESULT_KEY, "select"} or not isinstance(expression, str | None):
+            raise ValueError(f'a reference is {{"{RESULT_KEY}":INDEX,"select"?:"JMESPATH"}}')
+        if type(index) is not int or not 0 <= index < earlier_calls:
+            raise ValueError(f"{RESULT_KEY} must be the index of an earlier call, counting from 0")
+
+
+class BadReference(Exception):
+    def __init__(self, index: int, problem: str) -> None:
+        super().__init__(f"Its reference to call {index} {problem}.")
+        self.index = index
+
+
+def resolve(arguments: Json, references: list[Json], results: Sequence[Result]) -> Any:
+    """A copy of ``arguments`` with each of its references replaced."""
+    data = {}
+    for index in {reference[RESULT_KEY] for reference in references}:
+        try:
+            data[index] = results[index].data()
+        except MalformedJson as error:
+            raise BadReference(index, f"cannot be read: {error}") from None
+    selected = {reference[RESULT_KEY] for reference in references if reference.get("select")}
+    selector = Selector([data[index] for index in selected])
+    values, size = {}, 0
+    for reference in references:
+        index, expression = reference[RESULT_KEY], reference.get("select")
+        try:
+            value = selector.select(expression, data[index]) if expression else data[index]
+        except SelectError as error:
+            raise BadReference(index, f"has a select that {error}") from None
+        if (size := size + len(text := encode(value))) > MAX_REFERENCED_BYTES:
+            raise BadReference(index, f"takes the arguments past {MAX_REFERENCED_BYTES} bytes")
+        if type(value) is not str and deeper_than(MAX_DEPTH, text):
+            raise BadReference(index, f"is nested more than {MAX_DEPTH} deep")
+        values[id(reference)] = value
+    return _replaced(arguments, values)
+
+
+def _replaced(value: Any, values: dict[int, Any]) -> Any:
+    if type(value) is list:
+        return [_replaced(item, values) for item in value]
+    if type(value) is not dict:
+        return value
+    return (
+        values[id(value)]
+        if RESULT_KEY in value
+        else {key: _replaced(each, values) for key, each in value.items()}
+    )

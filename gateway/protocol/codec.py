@@ -41,6 +41,7 @@ def decoder(kind: type[T]) -> msgspec.json.Decoder[T]:
     return msgspec.json.Decoder(kind, float_hook=_exact_number)
 
 
+FIELDS = decoder(dict[str, Raw])  # Reads an object, and leaves its values undecoded.
 encode = msgspec.json.Encoder(decimal_format="number").encode
 _ANY: msgspec.json.Decoder[Any] = msgspec.json.Decoder(float_hook=_exact_number)
 

@@ -7,9 +7,10 @@ from msgspec import Raw
 
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
-from gateway.protocol.codec import Json, compact, encode, parse, value_of
+from gateway.protocol.codec import Json, compact, encode, value_of
 from gateway.protocol.errors import BadRequest, RpcError
 from gateway.protocol.messages import IDENTIFICATION, SERVER_INFO_KEY, list_in, object_in, text_block
+from gateway.protocol.mirror import has_mirror
 
 # Revisions are dates, so they compare as strings.
 MODERN = "2026-07-28"
@@ -104,18 +105,9 @@ def _adapt_structured(result: Json, version: str) -> None:
     if version >= WITH_STRUCTURE and memoryview(result["structuredContent"])[0] == ord("{"):
         return
     text = compact(result.pop("structuredContent"))
-    value, blocks = parse(text), list_in(result, "content")
-    shown = [value, *value.values()] if isinstance(value, dict) and len(value) == 1 else [value]
-    if value is not None and not any(_shows(block, shown) for block in blocks):
+    blocks = list_in(result, "content")
+    if text != b"null" and not has_mirror(blocks, text):
         result["content"] = [*blocks, text_block(text.decode())]
-
-
-def _shows(block: Any, values: list[Any]) -> bool:
-    text = block.get("text") if isinstance(block, dict) else None
-    try:
-        return isinstance(text, str) and (text in values or parse(text) in values)
-    except ValueError:
-        return False
 
 
 def _older_block(block: Any, version: str) -> Any:

@@ -12,7 +12,7 @@ from gateway.catalog.catalog import Catalog
 from gateway.catalog.tools import Tool
 from gateway.config import Config
 from gateway.config.globs import matcher
-from gateway.metatools.inputs import InvalidInput, Search
+from gateway.metatools.definitions import InvalidInput, Search
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import Refused
 from gateway.search import has_terms
