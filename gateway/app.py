@@ -25,6 +25,7 @@ from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
 from gateway.telemetry.logs import configure_logs, flush_logs
 from gateway.telemetry.redaction import hide
+from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Pool
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Gateway:
             self.store = open_store(config.redis)
         except StoreError as error:
             raise ConfigError(f"redis: {error}") from None
-        self.pool = Pool(self.store)
+        self.pool = Pool(self.store, config.server.state_dir, self._instance_changed)
         self.activity = Activity(self._upstreams_up)
         self.router = Router(self.pool, self.store, self.activity, self._tracer)
         self._dispatcher = Dispatcher(self._current, self.router, self.store)
@@ -59,9 +60,13 @@ class Gateway:
     def gatekeeper(self) -> Gatekeeper:
         return self._current.runtime.gatekeeper
 
+    def _instance_changed(self, instance: Instance) -> None:
+        self.router.instance_changed(instance)
+
     def _upstreams_up(self) -> dict[str, bool]:
         return {
-            name: not any(each.failure for each in self.pool.sources(name)) for name in self.config.upstreams
+            name: not any(each.failure for each in self.pool.instances(name))
+            for name in self.config.upstreams
         }
 
     async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -71,9 +76,10 @@ class Gateway:
 
     def _apply(self, config: Config, pins: Pins | None) -> None:
         """No ``await`` in here, so no request ever sees a mixture of two configs."""
+        plan = self.pool.plan(config, pins)
         self._current.replace(Runtime(config, self._current.runtime))
         hide(config.secrets, lasting=True)
-        self.pool.configure(config, pins)
+        self.pool.adopt(plan)
         self._dispatcher.stop_revoked_callers()
         self.router.configure(config)
 

@@ -113,7 +113,7 @@ async def test_a_call_that_waits_for_its_upstream_follows_the_new_policy(serve, 
         client.request("resources/read", {"uri": "mock://note"}),
         return_exceptions=True,
     )
-    await eventually(lambda: next(gateway.gateway.pool.sources()).awaited == 4)
+    await eventually(lambda: next(gateway.gateway.pool.instances()).awaited == 4)
     await gateway.reload({"upstreams": upstreams, "auth": {"keys": keys}})
     started.set()
     assert all("not found" in str(each) or "lost its access" in str(each) for each in await calls)
@@ -130,7 +130,7 @@ async def test_a_search_that_waits_for_its_upstream_follows_the_new_policy(serve
     config = {"upstreams": {"up": {"url": up.url, "include": ["echo", "recall"]}}}
     gateway = await serve({**config, "auth": {"keys": {"a": "some-key"}}})
     found = asyncio.create_task((await gateway.client(key="some-key")).found())
-    await eventually(lambda: next(gateway.gateway.pool.sources()).awaited)
+    await eventually(lambda: next(gateway.gateway.pool.instances()).awaited)
     await gateway.reload({**config, "auth": {"keys": {"a": {"key": "some-key", "deny": "up/echo"}}}})
     started.set()
     assert await found == ["up__recall"]

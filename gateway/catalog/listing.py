@@ -49,7 +49,7 @@ class Listing:
     upstream: str
     prefix: str
     description: str
-    offer: RawListing
+    raw: RawListing
     instructions: str = ""
     originals: list[str] = field(default_factory=list)  # Every tool's name, before any filter.
     tools: list[Tool] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Listing:
     templates: list[Item] = field(default_factory=list)
 
     def supports(self, capability: str) -> bool:
-        return self.offer.capabilities.get(capability) is not None
+        return self.raw.capabilities.get(capability) is not None
 
 
 def build_listing(
@@ -90,7 +90,7 @@ def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: Up
         if pins is not None and (change := difference(pins.get(name, []), parse(raw))):
             listing.withheld.append(Withheld(name, change, pinned=True))
         else:
-            tool = shape_tool(listing.upstream, listing.prefix, settings, name, fields, listing.offer.modern)
+            tool = shape_tool(listing.upstream, listing.prefix, settings, name, fields, listing.raw.modern)
             listing.tools.append(tool)
     except (ValueError, RecursionError) as error:
         listing.withheld.append(Withheld(name, str(error)))

@@ -46,7 +46,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
     async with Gateway(config) as gateway:
         context, untried = await try_upstreams(gateway, key, values)
         upstreams = upstream_status(gateway.router)
-        listings = [source.listing for source in gateway.pool.sources() if source.listing]
+        listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
         catalogs = [gateway.router.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
     problems, warnings = [], [f"{name} was not tried: {why}" for name, why in untried.items()]

@@ -38,19 +38,19 @@ async def _pin(config: Config, key: str | None, values: dict[str, str]) -> Json:
     pins, pinned = read_pins(config) or {}, {}
     async with Gateway(config) as gateway:
         _, skipped = await try_upstreams(gateway, key, values)
-        for source in gateway.pool.sources():
-            if source.listing is None:
-                skipped[source.name] = source.failure or "it did not answer"
+        for instance in gateway.pool.instances():
+            if instance.listing is None:
+                skipped[instance.name] = instance.failure or "it did not answer"
                 continue
-            before, current = pins.get(source.name, {}), definitions(source.listing.offer)
+            before, current = pins.get(instance.name, {}), definitions(instance.listing.raw)
             changed = {name: each for name, each in current.items() if difference(before.get(name, []), each)}
-            if source.key:  # Other route values and callers have definitions of their own, which stay.
-                pins[source.name] = before | {
+            if instance.key:  # Other route values and callers have definitions of their own, which stay.
+                pins[instance.name] = before | {
                     name: [*before.get(name, ()), each] for name, each in changed.items()
                 }
             else:
-                pins[source.name] = {name: [each] for name, each in current.items()}
-            pinned[source.name] = {"tools": len(current), "changed": len(changed)}
+                pins[instance.name] = {name: [each] for name, each in current.items()}
+            pinned[instance.name] = {"tools": len(current), "changed": len(changed)}
     try:
         write_pins(config, pins)
     except OSError as error:

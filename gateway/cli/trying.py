@@ -25,11 +25,11 @@ async def try_upstreams(
             untried[name] = "it needs " + " ".join(f"--param {param}=VALUE" for param in missing)
             continue
         try:
-            gateway.pool.source(name, context)
+            gateway.pool.instance(name, context)
         except Refused as refusal:
             untried[name] = f"{refusal.message} Try --key NAME."
     with Console(stderr=True).status("Connecting") as status:
-        for source in gateway.pool.sources():
-            status.update(f"Waiting for {source.name}, up to {source.settings.connect_timeout:g} s")
-            await source.settled.wait()
+        for instance in gateway.pool.instances():
+            status.update(f"Waiting for {instance.name}, up to {instance.settings.connect_timeout:g} s")
+            await instance.settled.wait()
     return context, untried

@@ -20,8 +20,8 @@ from gateway.routing.views import View, Views
 from gateway.store import Store
 from gateway.telemetry.activity import Activity, Outcome
 from gateway.telemetry.redaction import redact, redact_json
+from gateway.upstreams.backend import Request
 from gateway.upstreams.instance import Instance
-from gateway.upstreams.mcp.requests import Request
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
@@ -47,7 +47,7 @@ class CallPath:
         return await self.send(view, tool.upstream, tool.name, request)
 
     async def _still_offering(self, tool: Tool, caller: Caller) -> View:
-        """The user may take minutes to answer, and policy, pins and sources can change meanwhile."""
+        """The user may take minutes to answer, and policy, pins and instances can change meanwhile."""
         view = await self.views.settled(caller.context, [tool.upstream])
         now = view.catalog.tools.get(tool.name)
         if now is None or (now.upstream, now.original) != (tool.upstream, tool.original):
@@ -56,8 +56,8 @@ class CallPath:
 
     async def send(self, view: View, upstream: str, name: str, request: Request) -> Json:
         """Limits, trace, upstream, links, record. ``name`` is what the caller calls the thing."""
-        caller, source = request.caller, view.sources[upstream]
-        identity, limits = caller.context.identity, source.settings.limits
+        caller, instance = request.caller, view.instances[upstream]
+        identity, limits = caller.context.identity, instance.settings.limits
         started, held, span = time.perf_counter(), None, None
         outcome: Outcome = "cancelled"
         try:
@@ -74,11 +74,11 @@ class CallPath:
                 meta, headers = request.params.get("_meta", {}), caller.context.headers or {}
                 span, request.params["_meta"] = self._tracer.start(request.method, name, meta, headers)
             try:
-                result = await source.request(request)
+                result = await instance.call(request)
             except RpcError as error:
-                result = await _after_visits(error, source, name, request)
+                result = await _after_visits(error, instance, name, request)
             outcome = "tool_error" if is_error(result) else "ok"
-            if source.listing and source.listing.supports("resources"):
+            if instance.listing and instance.listing.supports("resources"):
                 await self.links.publish(view, caller.context, upstream, request.method, result)
             if outcome == "ok":
                 return result
@@ -133,7 +133,7 @@ def _explained(error: UpstreamError, subject: str, upstream: str, view: View) ->
     return type(error)(f"{subject} gave no answer: {reason}. Its outcome is unknown: it may have run.")
 
 
-async def _after_visits(error: RpcError, source: Instance, name: str, request: Request) -> Json:
+async def _after_visits(error: RpcError, instance: Instance, name: str, request: Request) -> Json:
     """A legacy server may answer "visit these pages, then call again". Only legacy clients know that."""
     caller = request.caller
     if error.code != errors.URL_ELICITATION_REQUIRED or (request.direct and not caller.modern):
@@ -148,7 +148,7 @@ async def _after_visits(error: RpcError, source: Instance, name: str, request: R
         if answers and all(answer.get("action") == "accept" for answer in answers):
             if caller.stopped:
                 raise _stopped(request, name)
-            return await source.request(request)
+            return await instance.call(request)
     except RpcError as second:
         if second.code not in (errors.URL_ELICITATION_REQUIRED, errors.MISSING_CAPABILITY):
             raise

@@ -9,7 +9,7 @@ from gateway.protocol.messages import object_in
 from gateway.routing.calls import CallPath
 from gateway.routing.links import not_found
 from gateway.routing.views import View, Views
-from gateway.upstreams.mcp.requests import RESUMING, Request
+from gateway.upstreams.backend import RESUMING, Request
 
 _GET, _READ, _COMPLETE = "prompts/get", "resources/read", "completion/complete"
 

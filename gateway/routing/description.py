@@ -16,8 +16,8 @@ _ANYTHING: Json = {**_CARRIED, "resources": {"subscribe": True}}
 
 def description_of(view: View) -> Json:
     """An upstream that has not yet listed may have anything."""
-    listings = [view.sources[name].listing if name in view.sources else None for name in view.upstreams]
-    offered = [listing.offer.capabilities if listing else _ANYTHING for listing in listings]
+    listings = [view.instances[name].listing if name in view.instances else None for name in view.upstreams]
+    offered = [listing.raw.capabilities if listing else _ANYTHING for listing in listings]
     capabilities: Json = {"tools": {"listChanged": True}}
     for name, feature in _CARRIED.items():
         if any(each.get(name) is not None for each in offered):

@@ -14,8 +14,8 @@ from gateway.protocol.revisions import MODERN
 from gateway.routing.links import ResourceLinks
 from gateway.routing.tools import listed_tools
 from gateway.routing.views import View, Views
+from gateway.upstreams.backend import Subscription
 from gateway.upstreams.instance import Instance
-from gateway.upstreams.mcp.connection import Connection, OnUpdate
 
 MAX_SUBSCRIPTIONS = 256
 SUBSCRIBE_PATIENCE = 5.0
@@ -40,10 +40,10 @@ async def subscribable(
 ) -> tuple[Instance, str]:
     view = await views.settled(context)
     upstream, original = await links.locate(view, context, uri)
-    source = view.sources[upstream]
-    if not (source.listing and object_in(source.listing.offer.capabilities, "resources").get("subscribe")):
+    instance = view.instances[upstream]
+    if not (instance.listing and object_in(instance.listing.raw.capabilities, "resources").get("subscribe")):
         raise RpcError(METHOD_NOT_FOUND, f"The server [{upstream}] offers no subscriptions.")
-    return source, original
+    return instance, original
 
 
 class Listener:
@@ -58,23 +58,23 @@ class Listener:
         self._views, self._links, self._caller = views, links, caller
         self._kinds, self._notify = kinds, notify
         self._wanted: Collection[str] = ()
-        self._held: dict[str, tuple[Connection, str, OnUpdate]] = {}
+        self._held: dict[str, Subscription] = {}
         self._turn = asyncio.Lock()
         self._closed = False
-        self._sources: set[tuple[str, object]] = set()
+        self._instances: set[tuple[str, object]] = set()
         self._seen = self._look()
 
     def _look(self) -> dict[str, int]:
         view = self._views.of(self._caller.context)
-        self._sources = {(name, source.key) for name, source in view.sources.items() if source.key}
+        self._instances = {(name, instance.key) for name, instance in view.instances.items() if instance.key}
         return _digest(view)
 
     @property
     def has_subscriptions(self) -> bool:
         return bool(self._wanted)
 
-    def follows(self, source: Instance) -> bool:
-        return not source.key or (source.name, source.key) in self._sources
+    def follows(self, instance: Instance) -> bool:
+        return not instance.key or (instance.name, instance.key) in self._instances
 
     def announce_changes(self) -> None:
         before, self._seen = self._seen, self._look()
@@ -101,25 +101,25 @@ class Listener:
 
     async def _hold(self, uri: str) -> asyncio.Event:
         context = self._caller.context
-        source, original = await subscribable(self._views, self._links, context, uri)
-        slot = await source.slot_to_watch(self._caller)
-        if self._closed:
-            raise RpcError(METHOD_NOT_FOUND, "The stream has ended.")
+        instance, original = await subscribable(self._views, self._links, context, uri)
 
         def on_update(params: Json) -> None:
             updated = str(params["uri"])
-            if self._views.of(context).catalog.resources.permitted(source.name, updated):
+            if self._views.of(context).catalog.resources.permitted(instance.name, updated):
                 self._notify(RESOURCE_UPDATED, {"uri": uri + updated.removeprefix(original)})
 
-        self._held[uri] = (slot, original, on_update)
-        return slot.subscribe(original, on_update)
+        subscription = await instance.watch(self._caller, original, on_update)
+        if self._closed:
+            subscription.cancel()
+            raise RpcError(METHOD_NOT_FOUND, "The stream has ended.")
+        self._held[uri] = subscription
+        return subscription.tried
 
     def close(self) -> None:
         self._closed = True
         _release(self._held)
 
 
-def _release(held: dict[str, tuple[Connection, str, OnUpdate]]) -> None:
+def _release(held: dict[str, Subscription]) -> None:
     while held:
-        slot, original, on_update = held.popitem()[1]
-        slot.unsubscribe(original, on_update)
+        held.popitem()[1].cancel()

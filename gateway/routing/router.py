@@ -23,8 +23,8 @@ from gateway.routing.views import View, Views
 from gateway.store import Quota, Store
 from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
+from gateway.upstreams.backend import RESUMING
 from gateway.upstreams.instance import Instance
-from gateway.upstreams.mcp.requests import RESUMING
 from gateway.upstreams.pool import Pool
 
 if TYPE_CHECKING:
@@ -43,7 +43,6 @@ class Router:
         self._listeners: set[Listener] = set()
         self._tasks = Tasks()
         self._stale_indexes = asyncio.Event()
-        pool.on_change = self._source_changed
         content = Content(self.views, self._path)
         self._methods = {
             "tools/call": self._call_tool,
@@ -128,11 +127,11 @@ class Router:
             self._listeners.remove(listener)
             listener.close()
 
-    def _source_changed(self, source: Instance) -> None:
-        self.views.changed(source)
-        if not source.closed:
+    def instance_changed(self, instance: Instance) -> None:
+        self.views.changed(instance)
+        if not instance.closed:
             self._stale_indexes.set()
-            for listener in [each for each in self._listeners if each.follows(source)]:
+            for listener in [each for each in self._listeners if each.follows(instance)]:
                 self._refresh(listener)
 
     def _refresh(self, listener: Listener) -> None:

@@ -15,28 +15,28 @@ _saved: WeakKeyDictionary[Listing, int] = WeakKeyDictionary()  # An open console
 
 
 def upstream_status(router: Router) -> list[Json]:
-    """One with route or caller values is ``unused`` until it has a source, and then shows its worst."""
+    """One with route or caller values is ``unused`` until it has an instance, and then shows its worst."""
     return [_status(router, name) for name in router.config.upstreams]
 
 
 def _status(router: Router, name: str) -> Json:
-    settings, sources = router.config.upstreams[name], list(router.pool.sources(name))
-    source: Instance | None = min(sources, key=lambda each: _WORST_FIRST.index(each.state), default=None)
-    listing = source.listing if source else None
+    settings, instances = router.config.upstreams[name], list(router.pool.instances(name))
+    instance: Instance | None = min(instances, key=lambda each: _WORST_FIRST.index(each.state), default=None)
+    listing = instance.listing if instance else None
     return {
         "name": name,
         "transport": "stdio" if settings.command else "http",
-        "state": source.state if source else "unused",
-        "revision": source.version if source else None,
+        "state": instance.state if instance else "unused",
+        "revision": instance.version if instance else None,
         "tools": len(listing.tools) if listing else 0,
         "exposed": sum(tool.exposed for tool in listing.tools) if listing else 0,
         "withheld": [{"name": each.name, "reason": each.reason} for each in listing.withheld]
         if listing
         else [],
         "bytesSaved": _bytes_saved(listing) if listing else 0,
-        "instances": sum(slot.live for each in sources for slot in each.slots),
-        "error": source.failure if source else None,
-        "lastError": source.last_failure if source else None,
+        "instances": sum(each.open_connections for each in instances),
+        "error": instance.failure if instance else None,
+        "lastError": instance.last_failure if instance else None,
     }
 
 

@@ -17,7 +17,7 @@ from gateway.routing.calls import CallPath
 from gateway.routing.views import View
 from gateway.search import nearest_names
 from gateway.telemetry.activity import Outcome
-from gateway.upstreams.mcp.requests import Request
+from gateway.upstreams.backend import Request
 
 # How long after an upstream began to start a call to it still waits: a first download takes a while.
 CALL_PATIENCE = 30.0
@@ -61,7 +61,7 @@ async def _view_with(path: CallPath, view: View, caller: Caller, name: str) -> V
         raise InvalidParams(f"Duplicate tool name [{name}].")
     down = view.unavailable()
     for each in likely:
-        never_listed = each not in view.sources or not view.sources[each].listing
+        never_listed = each not in view.instances or not view.instances[each].listing
         if never_listed and each in down:
             path.record(caller, each, "tools/call", name, "unavailable")
             raise Unavailable(f"Tool [{name}] is not available. {down[each]}")

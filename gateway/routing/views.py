@@ -1,9 +1,7 @@
 """A view: one endpoint as one policy sees it, with its route and caller values filled in."""
 
-import asyncio
 import time
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -35,16 +33,17 @@ class View:
         self.endpoint = config.endpoints[context.endpoint]
         self.settings = config.tool_search_of(self.endpoint)
         self.policy = Policy(context.identity)
-        self.sources: dict[str, Instance] = {}
+        self.instances: dict[str, Instance] = {}
         self.refused: dict[str, str] = {}
         self.created = time.monotonic()
+        self._owner = pool.listing_owner(context)
         every = config.upstreams_of(self.endpoint)
         self.upstreams = [name for name in every if self.policy.reaches(name)]
         for name in every:
             # One that is running anyway is included even if hidden, so that all policies share an index.
             if name in self.upstreams or not config.upstreams[name].blanks:
                 try:
-                    self.sources[name] = pool.source(name, context)
+                    self.instances[name] = pool.instance(name, context)
                 except Refused as refusal:
                     self.refused[name] = refusal.message
         self._indexes, self._catalogs = indexes, catalogs
@@ -52,7 +51,7 @@ class View:
 
     @cached_property
     def catalog(self) -> Catalog:
-        listings = [source.listing for source in self.sources.values() if source.listing]
+        listings = [found for each in self.instances.values() if (found := each.listing_for(self._owner))]
         key = (*self._terms, *map(id, listings))
         catalog = self._catalogs.get(key) or Catalog(listings, self._keeps, self.policy.permits)
         self._catalogs[key] = catalog
@@ -86,25 +85,23 @@ class View:
     async def settle(self, upstreams: Iterable[str] | None = None, patience: float = PATIENCE) -> None:
         """Wait, briefly, for those that are still on their first attempt."""
         for name in self.upstreams if upstreams is None else upstreams:
-            if (source := self.sources.get(name)) and not source.settled.is_set() and name in self.upstreams:
-                source.awaited += 1
-                try:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(source.started + patience - time.monotonic()):
-                            await source.settled.wait()
-                finally:
-                    source.awaited -= 1
+            if (
+                (instance := self.instances.get(name))
+                and not instance.settled.is_set()
+                and name in self.upstreams
+            ):
+                await instance.wait_until_settled(patience)
 
     def unavailable(self) -> dict[str, str]:
         """The upstreams that cannot be used now, and why."""
         reasons = {}
         for name in self.upstreams:
-            source = self.sources.get(name)
-            if source is None:
+            instance = self.instances.get(name)
+            if instance is None:
                 reasons[name] = self.refused[name]
-            elif source.failure:
-                reasons[name] = f"Its server [{name}] is down: {source.failure}."
-            elif not source.listing:
+            elif instance.failure:
+                reasons[name] = f"Its server [{name}] is down: {instance.failure}."
+            elif not instance.listing:
                 reasons[name] = f"Its server [{name}] is still starting."
         return reasons
 
@@ -150,9 +147,10 @@ class Views:
     def of(self, context: RequestContext) -> View:
         if (with_blanks := self._with_blanks.get(context.endpoint)) is None:
             raise Refused("This endpoint has been removed.")
-        key: tuple[object, ...] = (context.endpoint, context.identity.allow, context.identity.deny)
+        identity, owner = context.identity, self._pool.listing_owner(context)
+        key: tuple[object, ...] = (context.endpoint, identity.allow, identity.deny, owner)
         if with_blanks:
-            key += tuple(self._source_key(name, context) for name in with_blanks)
+            key += tuple(self._instance_key(name, context) for name in with_blanks)
         view = self._views.get(key)
         if view is None or (view.refused and time.monotonic() - view.created > 1):
             ranking = self._config.tool_search_of(self._config.endpoints[context.endpoint]).ranking
@@ -172,15 +170,15 @@ class Views:
             if view.config is self._config:
                 return view
 
-    def _source_key(self, upstream: str, context: RequestContext) -> object:
+    def _instance_key(self, upstream: str, context: RequestContext) -> object:
         try:
             return self._pool.key_of(upstream, context)
         except Refused as refusal:
             return refusal.message
 
-    def changed(self, source: Instance) -> None:
+    def changed(self, instance: Instance) -> None:
         for key, view in list(self._views.items()):
-            if view.sources.get(source.name) is source:
+            if view.instances.get(instance.name) is instance:
                 view.forget_catalog()
-                if source.closed:
+                if instance.closed:
                     del self._views[key]

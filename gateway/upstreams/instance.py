@@ -2,7 +2,10 @@
 
 import asyncio
 import time
+from contextlib import suppress
+from functools import partial
 
+from gateway.catalog.listing import Listing
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
@@ -16,10 +19,11 @@ from gateway.protocol.errors import (
 )
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.protocol.revisions import MODERN
+from gateway.upstreams.backend import OnUpdate, Request, Subscription
 from gateway.upstreams.lister import Lister, Surroundings
 from gateway.upstreams.mcp.connection import Connection
 from gateway.upstreams.mcp.link import Link
-from gateway.upstreams.mcp.requests import Request, send
+from gateway.upstreams.mcp.requests import send
 
 IDLE = "it was idle"
 
@@ -40,6 +44,7 @@ class Instance(Lister):
         """
         super().__init__(name, settings, owner or "", around, after)
         self.key = key
+        self.own_listings: dict[str, Listing] = {}
         self.awaited = 0  # Requests that wait for ``settled``, and are about to use it.
         self._isolated = owner is None
         self._slots: dict[tuple[str, bool], Connection] = {}
@@ -80,16 +85,33 @@ class Instance(Lister):
             slot = self._slots[owner, legacy] = self._new_slot(owner or self._main.owner, legacy)
         return slot
 
-    async def slot_to_watch(self, caller: Caller) -> Connection:
+    async def watch(self, caller: Caller, uri: str, on_update: OnUpdate) -> Subscription:
         """A subscription keeps its slot, so it first learns whether the server speaks the caller's era."""
         if (slot := self.slot_for(caller)).link is None and self._modern_http and not self.failure:
             try:
                 await slot.connect()
             except RpcError as error:
                 self._recover(error, slot, None)
-        return self.slot_for(caller)
+        slot = self.slot_for(caller)
+        return Subscription(slot.subscribe(uri, on_update), partial(slot.unsubscribe, uri, on_update))
 
-    async def request(self, request: Request, *, retried: bool = False) -> Json:
+    @property
+    def open_connections(self) -> int:
+        return sum(slot.live for slot in self.slots)
+
+    def listing_for(self, owner: str | None) -> Listing | None:
+        return self.own_listings.get(owner or "", self.listing)
+
+    async def wait_until_settled(self, patience: float) -> None:
+        self.awaited += 1
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.started + patience - time.monotonic()):
+                    await self.settled.wait()
+        finally:
+            self.awaited -= 1
+
+    async def call(self, request: Request, *, retried: bool = False) -> Json:
         slot, link = self.slot_for(request.caller), None
         slot.calls += 1
         try:
@@ -102,7 +124,7 @@ class Instance(Lister):
                 raise
             if isinstance(error, HeadersRefused):
                 await self._mark_afresh(request)
-            return await self.request(request, retried=True)
+            return await self.call(request, retried=True)
         finally:
             slot.calls -= 1
             slot.last_used = time.monotonic()

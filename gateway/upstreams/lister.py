@@ -125,7 +125,7 @@ class Lister:
             if self.listing is None:
                 raise
             offer = await self._fetch()
-        changed = self.listing is None or offer != self.listing.offer
+        changed = self.listing is None or offer != self.listing.raw
         if changed:
             await self._reshape(offer)
         if self.failure or not self.settled.is_set():
@@ -141,7 +141,7 @@ class Lister:
         self._stale.clear()
         try:
             async with asyncio.timeout(self.settings.connect_timeout):
-                return await fetch_offer(link, self.listing.offer if self.listing else None)
+                return await fetch_offer(link, self.listing.raw if self.listing else None)
         except Rejected as error:
             link.reject(error.message)
             raise

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from gateway.catalog.listing import build_listing
 from gateway.catalog.pins import Pins
@@ -46,18 +48,27 @@ def _to_give_way(name: str, upstream: _Upstream) -> tuple[str, ...] | None:
     return min(spare, key=lambda key: upstream.sources[key].slots[0].last_used)
 
 
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    pins: Pins | None
+
+
 class Pool:
-    def __init__(self, store: Store) -> None:
-        self.on_change: Callable[[Instance], None] = lambda source: None
-        self._store = store
+    def __init__(self, store: Store, state_dir: Path, on_change: Callable[[Instance], None]) -> None:
+        self._store, self._state_dir, self._on_change = store, state_dir, on_change
+        self._listing_owners: set[str] = set()
         self._upstreams: dict[str, _Upstream] = {}
         self._retiring: set[Instance] = set()
         self._shaping = asyncio.Lock()
         self._tasks = Tasks()
         self._sweeper = self._tasks.spawn(self._sweep())
 
-    def configure(self, config: Config, pins: Pins | None) -> None:
-        self._state_dir = config.server.state_dir
+    def plan(self, config: Config, pins: Pins | None) -> Plan:
+        return Plan(config, pins)
+
+    def adopt(self, plan: Plan) -> None:
+        config, pins = plan.config, plan.pins
         before, self._upstreams = self._upstreams, {}
         for name, settings in config.upstreams.items():
             isolated = config.access is not None and settings.isolation == "caller"
@@ -90,7 +101,12 @@ class Pool:
                     slot.stop("its settings changed")
 
     def _changed(self, source: Instance) -> None:
-        self.on_change(source)
+        self._listing_owners = {owner for each in self.instances() for owner in each.own_listings}
+        self._on_change(source)
+
+    def listing_owner(self, context: RequestContext) -> str | None:
+        """The caller's id if some upstream lists other tools for this caller than for the rest."""
+        return context.identity.id if context.identity.id in self._listing_owners else None
 
     def _reshape(self, upstream: _Upstream) -> None:
         shaping = {key: getattr(upstream.settings, key) for key in _SHAPING}
@@ -98,7 +114,7 @@ class Pool:
             source.settings = source.settings.model_copy(update=shaping)
             if source.listing:
                 # In the foreground: a tool that was just excluded must not be callable for another moment.
-                source.listing = upstream.around.shape(source.settings, source.listing.offer)
+                source.listing = upstream.around.shape(source.settings, source.listing.raw)
 
     def key_of(self, name: str, context: RequestContext) -> tuple[str, ...]:
         """Which of an upstream's sources serves this scope. Raises ``Refused`` for unusable values."""
@@ -106,7 +122,7 @@ class Pool:
         values = tuple(values_for(upstream.settings, context, self._state_dir).values())
         return (*values, context.identity.id) if values and upstream.isolated else values
 
-    def source(self, name: str, context: RequestContext) -> Instance:
+    def instance(self, name: str, context: RequestContext) -> Instance:
         upstream, key = self._upstreams[name], self.key_of(name, context)
         if key not in upstream.sources:
             spare = _to_give_way(name, upstream)
@@ -118,10 +134,10 @@ class Pool:
 
     def _drop(self, source: Instance) -> asyncio.Task[None]:
         source.closed = True
-        self.on_change(source)
+        self._on_change(source)
         return self._tasks.spawn(source.close())
 
-    def sources(self, name: str | None = None) -> Iterator[Instance]:
+    def instances(self, name: str | None = None) -> Iterator[Instance]:
         for upstream in self._upstreams.values() if name is None else [self._upstreams[name]]:
             yield from upstream.sources.values()
 
@@ -140,6 +156,6 @@ class Pool:
 
     async def close(self) -> None:
         self._sweeper.cancel()
-        for source in [*self.sources(), *self._retiring]:
+        for source in [*self.instances(), *self._retiring]:
             self._tasks.spawn(source.close())
         await self._tasks.finish()

@@ -75,7 +75,7 @@ async def main(url, folder):
         upstream["check_arguments"] = False
         config = {"upstreams": {"suite": upstream}, "tool_search": {"ranking": "keyword"}}
         async with in_process(Path(folder), config, http) as served:
-            (source,) = served.gateway.pool.sources()
+            (source,) = served.gateway.pool.instances()
             await source.settled.wait()
             client = await served.client(VERSION, answer=accept_the_form)
             for _ in range(MAX_LOGINS):

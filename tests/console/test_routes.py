@@ -35,7 +35,7 @@ def one(serve, upstream):
     async def start(settings=None, tools=None, **config):
         upstreams = {"mock": {"url": (await upstream("modern", tools)).url, **(settings or {})}}
         served = await serve(upstreams=upstreams, **{"tool_search": {"ranking": "keyword"}, **config})
-        await next(served.gateway.pool.sources()).settled.wait()
+        await next(served.gateway.pool.instances()).settled.wait()
         return served
 
     return start

@@ -50,7 +50,7 @@ async def test_ten_thousand_values_start_no_more_than_the_cap_and_memory_levels_
             assert "up" in views.of(RequestContext(ANYONE, "org", {"org": f"{half}-{number}"})).refused
         objects.append(alive().total())
     assert objects[1] - objects[0] < 500
-    assert len(list(gateway.gateway.pool.sources())) == 2
+    assert len(list(gateway.gateway.pool.instances())) == 2
     assert "already serves 2 callers or routes" in await late.run("up__echo")
     assert [(await whoami(each))["pid"] for each in (first, second)] == pids
 
@@ -75,11 +75,11 @@ async def test_a_place_is_not_taken_from_the_request_that_waited_for_it(serve, u
     settings = {"url": (await upstream("modern")).url + "/${route.org}", "max_instances": 1}
     gateway = await serve(upstreams={"up": settings}, endpoints=ORG)
     call = asyncio.create_task((await gateway.client(path="/mcp/first")).run("up__recall"))
-    while not any(gateway.gateway.pool.sources()):
+    while not any(gateway.gateway.pool.instances()):
         await asyncio.sleep(0)
     while not call.done():  # Others ask for the place at every turn of the loop.
         with suppress(LimitReached):
-            gateway.gateway.pool.source("up", RequestContext(ANYONE, "org", {"org": "second"}))
+            gateway.gateway.pool.instance("up", RequestContext(ANYONE, "org", {"org": "second"}))
         await asyncio.sleep(0)
     assert await call == "nothing"
 
@@ -117,7 +117,7 @@ async def test_a_value_that_never_worked_gives_up_its_place(serve, upstream, mon
     assert await (await gateway.client(path="/mcp/acme")).run("up__recall") == "nothing"
     if cap > 1:
         await gateway.reload({"upstreams": {"up": {**settings, "idle_timeout": "50ms"}}, "endpoints": ORG})
-    await eventually(lambda: [each.key for each in gateway.gateway.pool.sources()] == [("acme",)])
+    await eventually(lambda: [each.key for each in gateway.gateway.pool.instances()] == [("acme",)])
 
 
 def resident_mib_and_servers(pid):

@@ -46,7 +46,7 @@ class Site:
     async def start(self):
         """A gateway whose first attempts have ended."""
         served = await self.serve(self.config)
-        for source in served.gateway.pool.sources():
+        for source in served.gateway.pool.instances():
             await source.settled.wait()
         return served
 
@@ -54,7 +54,7 @@ class Site:
         return await (await self.start()).client(**options)
 
     async def failure(self):
-        (source,) = (await self.start()).gateway.pool.sources()
+        (source,) = (await self.start()).gateway.pool.instances()
         return source.failure
 
 

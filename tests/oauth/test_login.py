@@ -27,7 +27,7 @@ async def test_a_running_gateway_asks_for_a_login_and_picks_it_up(site, attentiv
     # Only noticing the sign-in can bring the upstream back.
     monkeypatch.setattr("gateway.upstreams.mcp.changes.wait_exponential_jitter", lambda **_: wait_fixed(3600))
     served = await site.start()
-    client, (source,) = await served.client(), served.gateway.pool.sources()
+    client, (source,) = await served.client(), served.gateway.pool.instances()
     assert source.failure == "it needs a sign-in; run `toolway login up`"
     assert (await client.search("echo"))["unavailable"] == ["up"]
 
@@ -96,7 +96,7 @@ async def test_each_route_has_its_own_sign_in(site, capsys):
 
     assert await (await served.client(path="/mcp/red")).run("up__echo", HI) == "hi"
     await (await served.client(path="/mcp/blue")).search()
-    commands = [command_in(source.failure) for source in served.gateway.pool.sources()]
+    commands = [command_in(source.failure) for source in served.gateway.pool.instances()]
     assert commands == [None, "toolway login up --param team=blue"]
 
 

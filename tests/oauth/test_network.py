@@ -87,7 +87,7 @@ async def private(site, upstream, tls):
 async def test_a_private_authority_is_trusted_only_by_the_upstream_that_names_it(private, ca_file):
     private.config["upstreams"]["trusting"] = {"url": private.mock.url, "ca_file": ca_file}
     served = await private.start()
-    wary, _ = served.gateway.pool.sources()
+    wary, _ = served.gateway.pool.instances()
     assert wary.failure.endswith("its certificate is not trusted; a private authority goes in `ca_file`")
     assert await (await served.client()).run("trusting__echo", HI) == "hi"
 
@@ -95,7 +95,7 @@ async def test_a_private_authority_is_trusted_only_by_the_upstream_that_names_it
 async def test_a_ca_file_is_read_again_until_it_is_right(private, tmp_path):
     path = tmp_path / "ca.pem"
     private.up["ca_file"] = str(path)
-    (source,) = (await private.start()).gateway.pool.sources()
+    (source,) = (await private.start()).gateway.pool.instances()
     assert source.failure == f"its `ca_file`, {path}, cannot be read: No such file or directory"
     path.write_text("")
     assert await private.failure() == f"its `ca_file`, {path}, holds no PEM certificate"

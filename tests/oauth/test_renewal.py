@@ -130,7 +130,7 @@ async def test_a_wrong_client_secret_is_named(site, machine):
 async def test_an_upstream_that_rejects_every_token_does_not_cause_a_storm(site, machine):
     machine["resource"] = "https://another.example/mcp"
     served = await site.start()
-    (source,) = served.gateway.pool.sources()
+    (source,) = served.gateway.pool.instances()
     assert source.failure == "it rejects each new token; check `oauth.resource` and `oauth.scopes`"
     sent = len(site.mock.requests)
     await eventually(lambda: len(site.mock.requests) > sent + 1)

@@ -72,7 +72,7 @@ async def config(upstream):
 async def test_no_secret_reaches_a_client_a_page_or_the_log(serve, config, http, logged, version):
     served = await serve(config, ENVIRON)
     client = await served.client(version, key=ENVIRON["KEY"])
-    await eventually(lambda: all(each.settled.is_set() for each in served.gateway.pool.sources()))
+    await eventually(lambda: all(each.settled.is_set() for each in served.gateway.pool.instances()))
     outputs = {"search": await client.search()}
     for name in (
         "batched__fail",

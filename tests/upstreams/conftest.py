@@ -32,7 +32,7 @@ class Fronted:
 
     @property
     def source(self):
-        return next(self.gateway.gateway.pool.sources("up"))
+        return next(self.gateway.gateway.pool.instances("up"))
 
     async def text(self, tool, /, **arguments):
         return text_of(await self.client.call(tool, arguments))

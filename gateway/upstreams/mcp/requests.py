@@ -4,16 +4,16 @@ import asyncio
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import messages
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, value_of
 from gateway.protocol.errors import InvalidParams, OutcomeUnknown, RpcError, Unavailable
-from gateway.protocol.headers import PARAM, Marks, param_headers
+from gateway.protocol.headers import PARAM, param_headers
 from gateway.protocol.messages import IDENTIFICATION, LOG_LEVELS, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
+from gateway.upstreams.backend import RESUMING, Request
 from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.questions import (
     MAX_QUESTIONS,
@@ -21,22 +21,10 @@ from gateway.upstreams.mcp.questions import (
     answers_itself,
     declared_capabilities,
 )
-from gateway.upstreams.transports.base import NO_HEADERS, OnProgress
+from gateway.upstreams.transports.base import NO_HEADERS
 
 MAX_ROUNDS = 20
-RESUMING = ("requestState", "inputResponses")
 _IS_PARAM = re.compile(PARAM, re.IGNORECASE).match
-
-
-@dataclass(slots=True)
-class Request:
-    method: str
-    params: Json  # Under the upstream's own names, and without the ``_meta`` keys of the client's hop.
-    caller: Caller
-    on_progress: OnProgress
-    marks: Marks = field(default_factory=dict)
-    # Whether the caller made this very request, and so can take an ``input_required`` result as it is.
-    direct: bool = True
 
 
 def modern_meta(settings: UpstreamSettings, caller: Caller | None) -> Json:
