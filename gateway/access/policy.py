@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gateway.config.globs import matcher
+from gateway.config.fields import matcher
 from gateway.protocol.caller import Identity
 
 

@@ -9,7 +9,7 @@ from msgspec import Raw
 from gateway.catalog.names import published_name
 from gateway.catalog.pins import UpstreamPins, difference
 from gateway.catalog.tools import Tool, shape_tool
-from gateway.config.globs import matcher
+from gateway.config.fields import matcher
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, parse, value_of
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.catalog.names import published_name
-from gateway.config.globs import matcher
+from gateway.config.fields import matcher
 from gateway.config.upstream import ToolOverride, UpstreamSettings
 from gateway.protocol.codec import (
     FIELDS,

@@ -2,9 +2,9 @@
 
 import gc
 import io
-import keyword
 import sys
 from importlib import import_module
+from keyword import iskeyword
 from typing import Annotated
 
 import typer
@@ -52,7 +52,7 @@ def main() -> None:
     for name, summary in COMMANDS.items():
         if name in sys.argv[1:3]:  # Importing only the command that runs keeps the others quick.
             try:
-                module = import_module(f"{__name__}.{name}{'_' * keyword.iskeyword(name)}")
+                module = import_module(f"{__name__}.{name}_" if iskeyword(name) else f"{__name__}.{name}")
             except KeyboardInterrupt:
                 sys.exit(130)
             app.command(name)(module.command)

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from gateway.catalog.names import EXECUTE_TOOLS, RESERVED
 from gateway.cli import options
 from gateway.cli.client import Target, gateway_url, request
-from gateway.cli.running import run
+from gateway.cli.local import run
 from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.headers import marks_of, param_headers
 from gateway.protocol.messages import is_error, list_in
@@ -45,16 +45,9 @@ def command(
         task = bar.add_task(options.printable(tool), total=None)
 
         def on_progress(update: Json) -> None:
-            done, total = (
-                update.get(field) if type(update.get(field)) in (int, float) else None
-                for field in ("progress", "total")
-            )
-            bar.update(
-                task,
-                completed=done,
-                total=total,
-                description=options.printable(str(update.get("message", tool))),
-            )
+            numbers = {field: value for field, value in update.items() if type(value) in (int, float)}
+            label = options.printable(str(update.get("message", tool)))
+            bar.update(task, completed=numbers.get("progress"), total=numbers.get("total"), description=label)
 
         name, result = run(_call(target, {"name": tool, "arguments": values}, select, on_progress))
     _show(result, enveloped=name in RESERVED, as_json=as_json)

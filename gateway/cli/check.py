@@ -12,10 +12,9 @@ from gateway.app import Gateway
 from gateway.catalog.listing import Listing
 from gateway.catalog.names import MAX_LISTED_LENGTH
 from gateway.cli import options
-from gateway.cli.running import run
-from gateway.cli.trying import try_upstreams
+from gateway.cli.local import run, try_upstreams
 from gateway.config import Config
-from gateway.config.globs import matcher
+from gateway.config.fields import matcher
 from gateway.protocol.codec import Json, encode
 from gateway.routing.status import upstream_status
 from gateway.telemetry.logs import configure_logs
@@ -58,7 +57,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
     for catalog in catalogs:
         for name, tools in catalog.duplicates.items():
             owners = " and ".join(f"{tool.upstream}/{tool.original}" for tool in tools)
-            owners += " and a meta-tool" * (len(tools) == 1)
+            owners += " and a meta-tool" if len(tools) == 1 else ""
             problems.append(
                 f"Duplicate tool name [{name}]: {owners}; set a `prefix`, or rename or exclude one"
             )
@@ -120,9 +119,6 @@ def _show(report: Json) -> None:
         figures = each["revision"], str(each["tools"]), str(each["exposed"]), f"{each['bytesSaved']:,} bytes"
         table.add_row(each["name"], state, *(figures if each["state"] == "ready" else ()))
     console.print(table)
-    for label, colour, lines in (
-        ("warning", "yellow", report["warnings"]),
-        ("error", "red", report["problems"]),
-    ):
-        for line in lines:
+    for label, colour, key in (("warning", "yellow", "warnings"), ("error", "red", "problems")):
+        for line in report[key]:
             console.print(Text.assemble((f"{label}: ", colour), options.printable(line)), soft_wrap=True)

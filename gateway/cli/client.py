@@ -16,13 +16,13 @@ from gateway.protocol.framing import Events
 from gateway.protocol.revisions import MODERN
 from gateway.telemetry.logs import configure_logs
 
-# A command that started its own gateway has nothing else to wait for, so it is more patient than a client.
-START_PATIENCE = 30.0
+# A command that started its own gateway has nothing else to wait for, so it waits longer than a client.
+START_TIMEOUT = 30.0
 
 
 @dataclass(frozen=True)
 class Target:
-    """An endpoint, and who to be there."""
+    """The endpoint that a command talks to, and the key that it sends."""
 
     config: Config
     endpoint: str
@@ -65,7 +65,7 @@ async def gateway_url(
         async with Gateway(config) as gateway, gateway.serving_http(listening):
             if settle and not any(each.blanks for each in config.upstreams.values()):
                 await gateway.router.views.of(RequestContext(ANYONE, target.endpoint, {})).settle(
-                    patience=START_PATIENCE
+                    patience=START_TIMEOUT
                 )
             yield f"http://127.0.0.1:{listening.getsockname()[1]}{target.path}"
 

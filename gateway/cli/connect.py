@@ -7,37 +7,26 @@ from typing import Annotated
 
 import typer
 
-from gateway.cli.options import (
-    DEFAULT_CONFIG,
-    AsJson,
-    ConfigPath,
-    EndpointName,
-    Params,
-    endpoint_path,
-    fail,
-    load,
-    pick_endpoint,
-    route_values,
-)
+from gateway.cli import options
 from gateway.config.snippets import CLIENTS, Client, snippet, stdio_snippet
 
 
 def command(
     client: Annotated[str, typer.Argument(help=f"One of: {', '.join(CLIENTS)}.")],
-    config: ConfigPath = DEFAULT_CONFIG,
-    endpoint: EndpointName = None,
-    params: Params = None,
+    config: options.ConfigPath = options.DEFAULT_CONFIG,
+    endpoint: options.EndpointName = None,
+    params: options.Params = None,
     stdio: Annotated[
         bool, typer.Option("--stdio", help="Have the client start a gateway of its own.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Print the snippet that points a client at the gateway. It never holds a key."""
     if (client := client.lower()) not in CLIENTS:
-        fail(f"No client is named [{client}]; there are: {', '.join(CLIENTS)}")
-    settings = load(config)
-    name = pick_endpoint(settings, endpoint)
-    path = endpoint_path(settings, name, route_values(params))
+        options.fail(f"No client is named [{client}]; there are: {', '.join(CLIENTS)}")
+    settings = options.load(config)
+    name = options.pick_endpoint(settings, endpoint)
+    path = options.endpoint_path(settings, name, options.route_values(params))
     notes = [f"Add this to {CLIENTS[client].file}, in place of the servers that the gateway now fronts."]
     if stdio:
         text = stdio_snippet(client, _serve_command(config, endpoint, params or []))
@@ -58,15 +47,10 @@ def command(
 
 def _serve_command(config: Path, endpoint: str | None, params: list[str]) -> list[str]:
     """With absolute paths, since a client has a PATH and a working folder of its own."""
-    program = [
-        str(Path(sys.executable).with_name("toolway")),
-        "serve",
-        "--stdio",
-        "-c",
-        str(config.absolute()),
-    ]
-    choices = [("--endpoint", endpoint), *(("--param", param) for param in params)]
-    return program + [word for flag, value in choices if value for word in (flag, value)]
+    words = [str(Path(sys.executable).with_name("toolway")), "serve", "--stdio", "-c", str(config.absolute())]
+    if endpoint:
+        words += ["--endpoint", endpoint]
+    return words + [word for param in params for word in ("--param", param)]
 
 
 def _stdio_notes(client: Client, max_output_bytes: int) -> list[str]:

@@ -9,7 +9,7 @@ import typer
 
 from gateway.cli.options import DEFAULT_CONFIG, AsJson, ConfigPath, fail, printable
 from gateway.config import ConfigError
-from gateway.importer.importing import Outcome, Report, import_servers
+from gateway.importer.importing import EntryReport, Report, import_servers
 
 _APPROVALS = (
     "The client's per-tool approvals and deny rules no longer apply: it now sees only search_tools and\n"
@@ -31,7 +31,7 @@ def command(
 
 
 def _describe(report: Report, config: Path) -> str:
-    added = sum(outcome.upstream is not None for outcome in report.servers)
+    added = sum(entry.upstream is not None for entry in report.servers)
     lines = [f"Added {added} of {len(report.servers)} servers to {config}."]
     lines += map(_describe_one, report.servers)
     if report.variables:
@@ -46,8 +46,8 @@ def _describe(report: Report, config: Path) -> str:
     return "\n".join(lines)
 
 
-def _describe_one(outcome: Outcome) -> str:
-    state = "skipped" if outcome.upstream is None else "added" if outcome.enabled else "disabled"
-    renamed = f" as {outcome.upstream}" if outcome.upstream not in (None, outcome.entry) else ""
-    notes = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
-    return f"  {state:9}{outcome.entry}{renamed}{notes}"
+def _describe_one(entry: EntryReport) -> str:
+    state = "skipped" if entry.upstream is None else "added" if entry.enabled else "disabled"
+    renamed = f" as {entry.upstream}" if entry.upstream not in (None, entry.entry) else ""
+    notes = f": {'; '.join(entry.notes)}" if entry.notes else ""
+    return f"  {state:9}{entry.entry}{renamed}{notes}"

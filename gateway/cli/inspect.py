@@ -14,7 +14,7 @@ import typer
 
 from gateway.cli import options
 from gateway.cli.client import Target, gateway_url
-from gateway.cli.running import run
+from gateway.cli.local import run
 from gateway.protocol.codec import Json, encode
 from gateway.store.files import write_private
 

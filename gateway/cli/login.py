@@ -9,7 +9,7 @@ import typer
 from mcp.client.oauth import OAuthError
 
 from gateway.cli import options
-from gateway.cli.running import run
+from gateway.cli.local import run
 from gateway.config import Config
 from gateway.config.upstream import UpstreamSettings
 from gateway.config.variables import blanks

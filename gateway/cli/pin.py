@@ -6,8 +6,7 @@ from gateway.app import Gateway
 from gateway.catalog.listing import definitions
 from gateway.catalog.pins import difference, pin_file, read_pins, write_pins
 from gateway.cli import options
-from gateway.cli.running import run
-from gateway.cli.trying import try_upstreams
+from gateway.cli.local import run, try_upstreams
 from gateway.config import Config
 from gateway.protocol.codec import Json, encode
 from gateway.telemetry.logs import configure_logs

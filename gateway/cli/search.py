@@ -10,7 +10,7 @@ from rich.text import Text
 from gateway.catalog.names import SEARCH_TOOLS
 from gateway.cli import options
 from gateway.cli.client import Target, gateway_url, request
-from gateway.cli.running import run
+from gateway.cli.local import run
 from gateway.protocol.codec import Json, parse
 from gateway.protocol.messages import list_in, object_in
 
@@ -31,13 +31,8 @@ def command(
 ) -> None:
     """Search the catalog. With --json, print exactly what the model would see."""
     target = Target.of(options.load(path), endpoint, key, options.route_values(params))
-    arguments = {
-        "query": " ".join(query or ()),
-        "limit": limit,
-        "offset": offset,
-        "server": server,
-        "detail": detail,
-    }
+    words = " ".join(query or ())
+    arguments = {"query": words, "limit": limit, "offset": offset, "server": server, "detail": detail}
     with Console(stderr=True).status("Searching"):
         result = run(_search(target, arguments))
     text = result["content"][0]["text"]
@@ -59,14 +54,10 @@ def _show(answer: Json, offset: int) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
     for tool in answer["tools"]:
         schema = object_in(tool, "inputSchema")
-        names = [
-            name + "?" * (name not in list_in(schema, "required")) for name in object_in(schema, "properties")
-        ]
-        console.print(
-            Text.assemble(
-                (tool["name"], "bold cyan"), options.printable(f"({', '.join(names)})") * bool(schema)
-            )
-        )
+        required = list_in(schema, "required")
+        names = [name if name in required else f"{name}?" for name in object_in(schema, "properties")]
+        signature = options.printable(f"({', '.join(names)})") if schema else ""
+        console.print(Text.assemble((tool["name"], "bold cyan"), signature))
         console.print(f"  {options.printable(textwrap.shorten(tool['description'], 200))}")
     if not answer["tools"]:
         console.print("No tool matches.")

@@ -1,9 +1,13 @@
 """``toolway serve``."""
 
 import asyncio
+import ctypes
 import errno
+import gc
 import signal
 import socket
+import sys
+import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Annotated, Any
@@ -12,8 +16,8 @@ import structlog
 import typer
 
 from gateway.app import Gateway
-from gateway.cli import interpreter, options
-from gateway.cli.running import identity_of, run
+from gateway.cli import options
+from gateway.cli.local import identity_of, run
 from gateway.config import Config, ConfigError, load_config
 from gateway.config.watch import Watch
 from gateway.protocol.caller import RequestContext
@@ -22,6 +26,10 @@ from gateway.tasks import Tasks
 from gateway.telemetry.logs import configure_logs
 
 log = structlog.get_logger()
+
+IDLE_SECONDS = 3.0
+_IDLE_CPU_SHARE = 0.05  # The gateway counts as idle when it uses less than this share of a core.
+_BURST_CPU_SECONDS = 0.5  # Less work than this leaves too little garbage to be worth a collection.
 
 
 def command(
@@ -89,18 +97,35 @@ async def _serve(
     loop.add_signal_handler(signal.SIGTERM, on_stop)
     loop.add_signal_handler(signal.SIGINT, on_stop)
     loop.add_signal_handler(signal.SIGHUP, watch.asked.set)
-    interpreter.tune()
-    chores = Tasks()
+    gc.freeze()  # What was imported lives for ever, so the collector need not walk it again.
+    # While a thread indexes or selects, the event loop waits this long for the interpreter at each event.
+    sys.setswitchinterval(0.0005)
+    background = Tasks()
     try:
         async with Gateway(config) as gateway:
-            chores.spawn(gateway.follow(watch, load))
-            chores.spawn(interpreter.tidy_when_quiet())
+            background.spawn(gateway.follow(watch, load))
+            background.spawn(_free_memory_when_idle())
             try:
                 await front(gateway, stop)
             finally:
-                await chores.cancel()
+                await background.cancel()
     except asyncio.CancelledError:
         raise typer.Exit(130) from None
+
+
+async def _free_memory_when_idle() -> None:
+    """After a burst, free the large messages in failed calls' cycles, and the pages that glibc keeps."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    last_freed = time.process_time()
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(IDLE_SECONDS)
+        now = time.process_time()
+        if now - before < _IDLE_CPU_SHARE * IDLE_SECONDS and now - last_freed > _BURST_CPU_SECONDS:
+            gc.collect()
+            if trim:
+                trim(0)
+            last_freed = time.process_time()
 
 
 async def _on_http(listening: socket.socket, gateway: Gateway, stop: asyncio.Event) -> None:

@@ -5,7 +5,7 @@ turn ``3.10`` into 3.1, ``0755`` into 493 and ``no`` into false.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,18 @@ class ConfigError(Exception):
     """What is wrong with the settings and how to fix it, one problem a line."""
 
 
+def strings_in(data: Any, location: Location = ()) -> Iterator[tuple[Location, str]]:
+    """Every string in nested data, with where it stands."""
+    if isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from strings_in(value, (*location, key))
+    elif isinstance(data, str):
+        yield location, data
+
+
 class Document:
+    """A config file as plain data. It collects problems, so that all are reported with their lines."""
+
     def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
         self.path = path
         self.variables: dict[str, str] = {}

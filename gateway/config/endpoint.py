@@ -11,7 +11,7 @@ from gateway.config.fields import Settings, Strings
 MIN_OUTPUT_BYTES = 256
 MAX_VALUE_LENGTH = 256
 
-_RESERVED = {"healthz", "readyz", "metrics", "console", ".well-known"}
+_OWN_PATHS = {"healthz", "readyz", "metrics", "console", ".well-known"}
 _SEGMENT = re.compile(r"/(?:\{(\w+)(?::(.+?))?\}|([\w.~-]+))(?=/|$)", re.ASCII)
 
 
@@ -27,6 +27,8 @@ def unsafe_because(value: str) -> str | None:
 
 
 class ToolSearchSettings(Settings):
+    """The limits and options of the meta-tools, for the gateway or for one endpoint."""
+
     max_tool_calls: int = Field(25, ge=1, description="The most calls in one batch.")
     max_output_bytes: int = Field(65536, ge=MIN_OUTPUT_BYTES, description="The size of an answer's text.")
     max_attachment_bytes: int = Field(
@@ -37,6 +39,8 @@ class ToolSearchSettings(Settings):
 
 
 class EndpointSettings(Settings):
+    """One URL of the gateway, with the upstreams and tools that it offers."""
+
     path: str = Field(description="Such as `/mcp`, `/mcp/{organisation}` or `/mcp/{id:[0-9]+}`.")
     upstreams: Strings | None = Field(
         None, description="By default, all whose route values the path supplies."
@@ -54,7 +58,7 @@ class EndpointSettings(Settings):
         if _SEGMENT.sub("", path):
             raise ValueError("expected a path like /mcp or /mcp/{name}, each parameter a whole segment")
         segments = _SEGMENT.findall(path)
-        if segments and segments[0][2] in _RESERVED:
+        if segments and segments[0][2] in _OWN_PATHS:
             raise ValueError(f"/{segments[0][2]} is the gateway's own path")
         names = [name for name, _, _ in segments if name]
         if len(set(names)) < len(names):

@@ -1,7 +1,10 @@
 """The kinds of value that several settings share."""
 
+import fnmatch
 import os
 import re
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -20,6 +23,8 @@ _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Settings(BaseModel):
+    """The base of every config model. It is immutable, and an unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
@@ -71,5 +76,13 @@ Name = Annotated[str, AfterValidator(_name)]
 
 
 class Limits(Settings):
+    """How many calls a caller or an upstream may start in a minute, and run at once."""
+
     calls_per_minute: int | None = Field(None, ge=1, description="Calls started in one minute.")
     concurrent_calls: int | None = Field(None, ge=1, description="Calls running at once on one replica.")
+
+
+@lru_cache(maxsize=4096)
+def matcher(globs: tuple[str, ...]) -> Callable[[str], object]:
+    """A test for names that match any of ``globs``: shell style, ignoring case, and ``*`` crosses ``/``."""
+    return re.compile("|".join(map(fnmatch.translate, globs)) or "(?!)", re.IGNORECASE).match

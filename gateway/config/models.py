@@ -42,6 +42,8 @@ def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class ServerSettings(Settings):
+    """Where the gateway listens, where it keeps its files, and how much it accepts."""
+
     host: str = Field("127.0.0.1", description="The address to listen on; beyond loopback it needs `auth`.")
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     public_url: WebUrl | None = Field(None, description="Where clients reach the gateway.")
@@ -68,6 +70,8 @@ class ServerSettings(Settings):
 
 
 class SavedResultSettings(Settings):
+    """How long results that did not fit an answer are kept, and in how much space."""
+
     ttl: Duration = Field(3600, description="How long a saved result can be read.")
     max_caller_bytes: int = Field(
         128 * 2**20, ge=1024, description="One caller's share; their oldest goes first."
@@ -76,11 +80,15 @@ class SavedResultSettings(Settings):
 
 
 class QuestionSettings(Settings):
+    """The limits on calls that wait for the user's answer."""
+
     timeout: Duration = Field(600, description="How long a call waits for the user's answer.")
     max_parked: int = Field(100, ge=1, description="Requests of one caller that may wait at once.")
 
 
 class TelemetrySettings(Settings):
+    """What is logged, in which format, and where traces go."""
+
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least to log.")
     log_format: Literal["auto", "json", "text"] = Field("auto", description="`auto` is text on a terminal.")
     traces: WebUrl | None = Field(
@@ -89,6 +97,8 @@ class TelemetrySettings(Settings):
 
 
 class Config(Settings):
+    """The whole config file, checked and with its variables filled in. A reload makes a new one."""
+
     upstreams: dict[Name, UpstreamSettings] = Field(description="The MCP servers, by name.")
     server: ServerSettings = Field({}, validate_default=True, description="How the gateway listens.")
     tool_search: ToolSearchSettings = Field(ToolSearchSettings(), description="The meta-tools' limits.")

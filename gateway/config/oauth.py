@@ -22,6 +22,8 @@ def _on_this_machine(url: str) -> str:
 
 
 class OAuthSettings(Settings):
+    """The OAuth client and grant with which the gateway gets an upstream's tokens."""
+
     grant: Literal["authorization_code", "client_credentials"] = Field(
         "authorization_code",
         description="A browser sign-in with `toolway login`, or the gateway's own account.",

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from gateway.config.document import Location
+from gateway.config.document import Location, strings_in
 from gateway.config.models import Config, is_loopback
 from gateway.config.variables import blanks
 
@@ -13,17 +13,12 @@ Problems = Iterator[tuple[Location, str]]
 _FILLABLE = {"url", "headers", "args", "env", "cwd", "roots"}
 
 
-def misplaced_blanks(data: Any, location: Location = ()) -> Problems:
-    if isinstance(data, dict | list):
-        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from misplaced_blanks(value, (*location, key))
-    elif isinstance(data, str) and (names := blanks(data)) and not _fillable(location):
-        where = "url, headers, args, env, cwd or roots"
-        yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
-
-
-def _fillable(location: Location) -> bool:
-    return len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE
+def misplaced_blanks(data: Any) -> Problems:
+    for location, text in strings_in(data):
+        fillable = len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE
+        if (names := blanks(text)) and not fillable:
+            where = "url, headers, args, env, cwd or roots"
+            yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
 
 
 def conflicts(config: Config, written: Collection[str]) -> Problems:
@@ -50,10 +45,8 @@ def _upstream_conflicts(config: Config) -> Problems:
             )
         personal = upstream.oauth and upstream.oauth.in_browser
         if personal and any(blank.startswith("caller.") for blank in blanks(upstream.url or "")):
-            yield (
-                (*here, "url"),
-                "`toolway login` signs in for all callers, so this cannot hold a caller's value",
-            )
+            problem = "`toolway login` signs in for all callers, so this cannot hold a caller's value"
+            yield (*here, "url"), problem
         if personal and config.access and upstream.identity != "shared":
             yield (
                 (*here, "oauth"),
@@ -71,10 +64,8 @@ def _endpoint_conflicts(config: Config, written: Collection[str]) -> Problems:
             yield (*here, "path"), f"the endpoint {first} has the same path"
         for upstream in endpoint.upstreams or ():
             if upstream not in written:
-                yield (
-                    (*here, "upstreams"),
-                    f"no upstream is named {upstream}; there are: {', '.join(written)}",
-                )
+                problem = f"no upstream is named {upstream}; there are: {', '.join(written)}"
+                yield (*here, "upstreams"), problem
         for upstream in config.upstreams_of(endpoint):
             for param in config.upstreams[upstream].route_params - set(endpoint.params):
                 yield (*here, "path"), f"the upstream {upstream} needs {{{param}}} in this path"

@@ -15,6 +15,8 @@ _CALL_SECONDS = 600
 
 @dataclass(frozen=True)
 class Client:
+    """What we know of one MCP client: its settings file, its size limit, and how it reads a key."""
+
     title: str
     file: str
     max_output_bytes: int | None = None  # Above this it cuts an answer, or moves it to a file.

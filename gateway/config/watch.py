@@ -16,7 +16,7 @@ def _stamp(path: Path) -> object:
 
 
 class Watch:
-    """Make it before the file is read, so that no change falls in between."""
+    """Waits for files to change. Make it before they are read, so that no change is missed."""
 
     def __init__(self, path: Path) -> None:
         self.asked = asyncio.Event()  # Set, it counts as a change.
@@ -33,7 +33,8 @@ class Watch:
                 async with asyncio.timeout(INTERVAL if seen == self._applied else INTERVAL / 5):
                     await self.asked.wait()
             before, seen = seen, {path: _stamp(path) for path in seen}
-            if self.asked.is_set() or self._applied != seen == before:
+            changed, still_being_written = seen != self._applied, seen != before
+            if self.asked.is_set() or (changed and not still_being_written):
                 self.asked.clear()
                 self._applied = seen
                 return

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from gateway.config import rules
-from gateway.config.document import ConfigError, Document
+from gateway.config.document import ConfigError, Document, strings_in
 from gateway.config.load import ADMIN_KEY_NAME, explain
 from gateway.config.models import Config, ServerSettings, is_loopback
 from gateway.config.snippets import KEY_VARIABLE
@@ -28,7 +28,9 @@ _REQUIRED = re.compile(r"(?<!\$)\$\{(\w+)\}")
 
 
 @dataclass
-class Outcome:
+class EntryReport:
+    """What became of one entry of the client's list."""
+
     entry: str
     upstream: str | None = None  # None when it was skipped.
     enabled: bool = False
@@ -47,7 +49,9 @@ class Needed:
 
 @dataclass
 class Report:
-    servers: list[Outcome]
+    """What an import did, and the variables that are still to be set."""
+
+    servers: list[EntryReport]
     variables: list[Needed]
 
 
@@ -64,15 +68,17 @@ def import_servers(source: Path, config: Path, *, environ: Mapping[str, str] = o
     try:
         saved = config.read_bytes() if config.exists() else b""
         plan = _Plan(config, saved, entries, environ)
-        outcomes = [plan.add(entry) for entry in entries]
+        reports = [plan.add(entry) for entry in entries]
         if plan.upstreams:
             replace_file(config, with_upstreams(saved, plan.upstreams), plan.check)
     except OSError as error:
         raise ConfigError(f"{config}: {error.strerror}") from None
-    return Report(outcomes, plan.needed())
+    return Report(reports, plan.needed())
 
 
 class _Plan:
+    """Collects the upstreams to add. Nothing is written until every entry has been looked at."""
+
     def __init__(self, path: Path, saved: bytes, entries: list[Entry], environ: Mapping[str, str]) -> None:
         self.upstreams: dict[str, Any] = {}
         self._path = path
@@ -88,7 +94,7 @@ class _Plan:
             taken |= set(re.findall(r"\$\{(?:env:)?(\w+)", saved.replace(b"\0", b"").decode("latin-1")))
         self._variables = Variables(taken)
 
-    def add(self, entry: Entry) -> Outcome:
+    def add(self, entry: Entry) -> EntryReport:
         try:
             name = self._name_for(entry)
             conversion = Conversion(entry, name, self._variables, self._path.absolute().parent)
@@ -96,9 +102,9 @@ class _Plan:
         except ValidationError as invalid:
             location, message = explain(invalid.errors()[0])
             key = ".".join(map(str, location[2:] if location[:1] == ("upstreams",) else location))
-            return Outcome(entry.name, notes=[f"{key}: {message}".removeprefix(": ")])
+            return EntryReport(entry.name, notes=[f"{key}: {message}".removeprefix(": ")])
         except ValueError as reason:
-            return Outcome(entry.name, notes=[str(reason)])
+            return EntryReport(entry.name, notes=[str(reason)])
         for conflict in conflicts:
             conversion.disable(conflict)
         endpoints = table(self._before, "endpoints").values()
@@ -106,12 +112,13 @@ class _Plan:
             conversion.notes.append("to serve it, add it to an endpoint's `upstreams`")
         self._seen.append((entry, name))
         self.upstreams[name] = conversion.settings
-        return Outcome(entry.name, name, conversion.settings.get("enabled", True), conversion.notes)
+        return EntryReport(entry.name, name, conversion.settings.get("enabled", True), conversion.notes)
 
     def needed(self) -> list[Needed]:
         needed: dict[str, Needed] = {}
         enabled = {name: each for name, each in self.upstreams.items() if each.get("enabled", True)}
-        for setting, value in _texts(enabled):
+        for location, value in strings_in({"upstreams": enabled}):
+            setting = ".".join(map(str, location))
             for name in _REQUIRED.findall(value):
                 if name in self._variables.sources or not self._environ.get(name):
                     source = self._variables.sources.get(name, "the client read it from its environment")
@@ -219,11 +226,3 @@ def _filled(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
     return value and expand(value, _EveryVariable(), {})
-
-
-def _texts(value: Any, setting: str = "upstreams") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict | list):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _texts(each, f"{setting}.{key}")
-    elif isinstance(value, str):
-        yield setting, value

@@ -44,6 +44,8 @@ Syntax = Literal["braces", "bare", "none"]
 
 @dataclass(frozen=True)
 class Entry:
+    """One server in a client's list, with what the rest of the file says about it."""
+
     name: str
     fields: Any
     disabled: bool

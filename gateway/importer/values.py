@@ -21,7 +21,7 @@ _WORKSPACE = {"workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"}
 _CONSTANTS = {"userHome": "${HOME}", "pathSeparator": "/", "/": "/"}
 _COMMON_WORDS = {"API", "KEY", "TOKEN", "AUTH", "SECRET", "ACCESS", "MCP", "SERVER"}
 
-Finder = Callable[[str, str], Iterator[secrets.Found]]
+SecretDetector = Callable[[str, str], Iterator[secrets.Found]]
 
 
 @dataclass
@@ -50,7 +50,9 @@ class Translator:
         self._upstream = upstream
         self._variables = variables
 
-    def text(self, name: str, text: str, find: Finder = secrets.in_value, own: Iterable[str] = ()) -> str:
+    def text(
+        self, name: str, text: str, find: SecretDetector = secrets.in_value, own: Iterable[str] = ()
+    ) -> str:
         """``own`` names the variables that the server is given, which its command line expands itself."""
         text = _REFERENCE[self._entry.syntax].sub(lambda match: self._hold(match, own), text)
         pieces, done = [], 0
@@ -69,7 +71,7 @@ class Translator:
         return "".join([*pieces, self._release(text[done:])])
 
     def secret(self, label: str, value: str, source: str = "copy it from the client's file") -> str:
-        name, upstream = _shouted(label), _shouted(self._upstream)
+        name, upstream = _upper_snake_case(label), _upper_snake_case(self._upstream)
         if not set(name.split("_")) & set(upstream.split("_")) - _COMMON_WORDS:
             name = f"{upstream}_{name}"
         return self._variables.new(_identifier(name), value, source)
@@ -96,7 +98,9 @@ class Translator:
             return self._input(inside.removeprefix("input:"))
         variable = _VARIABLE.fullmatch(inside)
         if not variable or inside.startswith(("workspaceFolder", "workspaceRoot")):
-            return self._variables.new(_identifier(_shouted(inside)), inside, f"the client's ${{{inside}}}")
+            return self._variables.new(
+                _identifier(_upper_snake_case(inside)), inside, f"the client's ${{{inside}}}"
+            )
         name, default = variable.groups()
         if default is None or any(secrets.in_value(name, default)):
             return f"${{{name}}}"
@@ -112,7 +116,7 @@ class Translator:
         return f"{reference[:-1]}:-{default}}}"
 
 
-def _shouted(name: str) -> str:
+def _upper_snake_case(name: str) -> str:
     return "_".join(re.findall(r"[A-Z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).upper()))
 
 

@@ -9,7 +9,7 @@ from gateway.access.policy import Policy
 from gateway.catalog.catalog import Catalog
 from gateway.catalog.tools import Tool
 from gateway.config import Config
-from gateway.config.globs import matcher
+from gateway.config.fields import matcher
 from gateway.metatools.definitions import InvalidInput, Search
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import Refused

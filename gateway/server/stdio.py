@@ -17,7 +17,7 @@ from gateway.server.dispatcher import Dispatcher
 from gateway.server.methods import LISTEN
 from gateway.server.sessions import new_session
 from gateway.tasks import Tasks
-from gateway.telemetry.outlet import Outlet
+from gateway.telemetry.logs import ThreadedWriter
 
 
 class StdioFront(Sink):
@@ -29,7 +29,7 @@ class StdioFront(Sink):
         self._tasks = Tasks()
         self._current, self._dispatcher, self._context = current, dispatcher, context
         self._limit, self._new_session = current.runtime.config.server.max_request_bytes, False
-        self._stdout = Outlet(1)
+        self._stdout = ThreadedWriter(1)
 
     def send(self, message: Json | list[Json]) -> None:
         if self._stdout.unsent < MAX_UNSENT_BYTES or "id" in message or isinstance(message, list):

@@ -26,6 +26,8 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
 
 class CallRecord(NamedTuple):
+    """One finished call, as the audit log and the console show it."""
+
     at: float  # Unix time.
     caller: str
     endpoint: str
@@ -37,6 +39,8 @@ class CallRecord(NamedTuple):
 
 
 class Activity:
+    """Owns the metrics and the recent calls, and writes each call's audit event. It outlives reloads."""
+
     def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]]) -> None:
         self.started_at = time.time()
         self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
@@ -79,7 +83,7 @@ class Activity:
         outcome: Outcome,
         seconds: float,
     ) -> None:
-        """The work is done after the call's answer has been sent."""
+        """Note a finished call. It is logged and counted on the loop's next turn, after its answer."""
         if not self._unwritten:
             self._loop.call_soon(self._write)
         ms = round(seconds * 1000, 2)
@@ -103,12 +107,8 @@ class Activity:
 
     def totals(self) -> dict[str, int]:
         """The counts since the start, over all upstreams."""
-        calls = [
-            each
-            for metric in self._seconds.collect()
-            for each in metric.samples
-            if each.name.endswith("_count")
-        ]
+        samples = [sample for metric in self._seconds.collect() for sample in metric.samples]
+        calls = [sample for sample in samples if sample.name.endswith("_count")]
         return {
             "calls": int(sum(each.value for each in calls)),
             "failed": int(sum(each.value for each in calls if each.labels["outcome"] not in _NOT_FAILURES)),

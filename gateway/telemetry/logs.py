@@ -7,9 +7,12 @@ import json
 import logging
 import os
 import re
+import select
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -17,17 +20,62 @@ import msgspec
 import structlog
 from structlog.typing import EventDict
 
-from gateway.telemetry.outlet import Outlet
 from gateway.telemetry.redaction import redact, redact_json
 
 FLUSH_DELAY = 0.02
 # A reader may fall this far behind, some 80,000 audit events, before lines are dropped and counted.
 MAX_UNSENT_BYTES = 16 * 2**20
-LAST_WAIT = 1.0
+EXIT_WAIT_SECONDS = 1.0
 MAX_LIBRARY_MESSAGE = 500
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+
+
+class ThreadedWriter:
+    """Writes to stdout or stderr from a thread, so that a reader who stops cannot stop the event loop.
+
+    It bypasses ``sys.stdout`` and ``sys.stderr``, because a thread stuck in their lock would abort the exit.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.unsent = 0  # In bytes. What to leave out when this grows is the owner's choice.
+        self._descriptor = descriptor
+        self._chunks: list[bytes] = []
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def write(self, data: bytes) -> None:
+        with self._changed:
+            self._chunks.append(data)
+            self.unsent += len(data)
+            self._changed.notify_all()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, daemon=True)
+                self._thread.start()
+
+    def wait(self, seconds: float) -> None:
+        """Block until everything has been written, or for this long."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.unsent, seconds)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._chunks)
+                chunks, self._chunks = self._chunks, []
+            with suppress(OSError):  # Its reader has gone.
+                self._send(memoryview(b"".join(chunks)))
+            with self._changed:
+                self.unsent -= sum(map(len, chunks))
+                self._changed.notify_all()
+
+    def _send(self, data: memoryview) -> None:
+        while data:
+            try:
+                data = data[os.write(self._descriptor, data) :]
+            except BlockingIOError:  # The parent process made it non-blocking.
+                select.select([], [self._descriptor], [])
 
 
 class _Stderr:
@@ -35,7 +83,7 @@ class _Stderr:
 
     def __init__(self) -> None:
         self.finish: Callable[[str], str] = str
-        self.outlet = Outlet(2)
+        self.writer = ThreadedWriter(2)
         self._dropped = 0
         self._lines: list[str] = []
         self._flusher: asyncio.AbstractEventLoop | None = None
@@ -59,10 +107,10 @@ class _Stderr:
             self._send(lines)
 
     def _send(self, lines: list[str]) -> None:
-        if self.outlet.unsent > MAX_UNSENT_BYTES:
+        if self.writer.unsent > MAX_UNSENT_BYTES:
             self._dropped += len(lines)
             return
-        self.outlet.write((self.finish("\n".join(lines)) + "\n").encode(errors="backslashreplace"))
+        self.writer.write((self.finish("\n".join(lines)) + "\n").encode(errors="backslashreplace"))
         if dropped := self._dropped:
             self._dropped = 0
             structlog.get_logger().error("log.dropped", lines=dropped)
@@ -74,7 +122,7 @@ _stderr = _Stderr()
 def flush_logs() -> None:
     """Blocks until the lines are written, but only briefly if nothing reads them."""
     _stderr.flush()
-    _stderr.outlet.wait(LAST_WAIT)
+    _stderr.writer.wait(EXIT_WAIT_SECONDS)
 
 
 atexit.register(flush_logs)
@@ -131,7 +179,9 @@ def _kind(error: BaseException) -> str:
     return type(error).__name__
 
 
-class _Libraries(logging.Handler):
+class _LibraryHandler(logging.Handler):
+    """Passes the warnings of libraries, which use the standard ``logging``, into our log."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Only the first line and the exception's kind: the rest quotes requests, or a task's arguments.
         message = redact(record.getMessage()).partition("\n")[0][:MAX_LIBRARY_MESSAGE]
@@ -162,4 +212,4 @@ def configure_logs(level: str, style: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _stderr,
     )
-    logging.basicConfig(level=logging.WARNING, handlers=[_Libraries()], force=True)
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryHandler()], force=True)

@@ -8,13 +8,13 @@ from urllib.parse import quote, quote_plus
 
 MARK = "[redacted]"
 # Tokens are refreshed for as long as the gateway runs, so the oldest are forgotten.
-MAX_PASSING = 2000
+MAX_TEMPORARY = 2000
 
 # A key that is one plain word is a field's name, even if some variable happens to hold that word.
 _FIELD_OR_STRING = re.compile(r'"[A-Za-z_]{1,20}":|("(?:[^"\\]++|\\.)*+")')
 
 _lasting: set[str] = set()
-_passing: dict[str, None] = {}
+_temporary: dict[str, None] = {}
 _known: tuple[str, ...] = ()  # Longest first. Replaced whole, since other threads log too.
 
 
@@ -25,24 +25,19 @@ def hide(secrets: Iterable[str], *, lasting: bool = False) -> None:
         if lasting:
             _lasting.add(form)
         else:
-            _passing.pop(form, None)
-            _passing[form] = None
-    for oldest in list(_passing)[:-MAX_PASSING]:
-        del _passing[oldest]
-    _known = tuple(sorted({*_lasting, *_passing}, key=len, reverse=True))
+            _temporary.pop(form, None)
+            _temporary[form] = None
+    for oldest in list(_temporary)[:-MAX_TEMPORARY]:
+        del _temporary[oldest]
+    _known = tuple(sorted({*_lasting, *_temporary}, key=len, reverse=True))
 
 
 def _spellings(secret: str) -> set[str]:
     """As it is, and as JSON (PHP's and Go's too), Python, HTML and a URL write it."""
     in_json = json.dumps(secret)
     by_go = re.sub("[&<>]", lambda mark: f"\\u{ord(mark[0]):04x}", in_json)
-    quoted = (
-        in_json,
-        in_json.replace("/", "\\/"),
-        by_go,
-        json.dumps(secret, ensure_ascii=False),
-        repr(secret),
-    )
+    by_php = in_json.replace("/", "\\/")
+    quoted = (in_json, by_php, by_go, json.dumps(secret, ensure_ascii=False), repr(secret))
     raw = secret.encode(errors="replace")
     in_urls = (quote(raw), quote(raw, safe=""), quote_plus(raw))
     return {secret, *(text[1:-1] for text in quoted), html.escape(secret), *in_urls}

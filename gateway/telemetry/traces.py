@@ -18,6 +18,8 @@ _W3C = TraceContextTextMapPropagator()
 
 
 class Tracer:
+    """Makes one span for each upstream call, and exports the spans to an OTLP collector."""
+
     def __init__(self, collector_url: str) -> None:
         resource = Resource.create({"service.name": "toolway"}).merge(OTELResourceDetector().detect())
         parts = urlsplit(collector_url)
@@ -35,9 +37,9 @@ class Tracer:
         span = self._tracer.start_span(
             redact(f"{method} {name}"), _W3C.extract(carrier), SpanKind.CLIENT, {"mcp.method.name": method}
         )
-        onward = {key: value for key, value in meta.items() if key not in _W3C.fields}
-        _W3C.inject(onward, set_span_in_context(span))
-        return span, onward
+        upstream_meta = {key: value for key, value in meta.items() if key not in _W3C.fields}
+        _W3C.inject(upstream_meta, set_span_in_context(span))
+        return span, upstream_meta
 
     def end(self, span: Span, upstream: str, outcome: str) -> None:
         span.set_attributes({"toolway.upstream": upstream, "toolway.outcome": outcome})

@@ -9,7 +9,7 @@ from gateway.telemetry.logs import configure_logs, flush_logs
 @pytest.fixture(autouse=True)
 def own_secrets_and_log_settings(monkeypatch):
     """Both belong to the process, so no test may leave its own behind."""
-    for name, empty in [("_lasting", set()), ("_passing", {}), ("_known", ())]:
+    for name, empty in [("_lasting", set()), ("_temporary", {}), ("_known", ())]:
         monkeypatch.setattr(redaction, name, empty)
     configure_logs("info", "json")
     yield

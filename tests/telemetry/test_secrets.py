@@ -8,7 +8,7 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.telemetry.redaction import MAX_PASSING, hide, redact, redact_json
+from gateway.telemetry.redaction import MAX_TEMPORARY, hide, redact, redact_json
 from tests.support.client import RpcFailure, text_of
 from tests.support.mock import Failure, stdio, text, tool
 from tests.support.running import eventually, toolway, write_config
@@ -171,7 +171,7 @@ def test_a_secret_that_starts_with_another_is_hidden_whole():
 
 def test_new_tokens_push_out_old_tokens_but_not_the_configs_secrets():
     hide(["from-the-config"], lasting=True)
-    hide(f"token{n:05}" for n in range(MAX_PASSING + 1))
+    hide(f"token{n:05}" for n in range(MAX_TEMPORARY + 1))
     assert redact("from-the-config token00000 token00001") == "[redacted] token00000 [redacted]"
 
 
