@@ -132,7 +132,7 @@ class Gateway:
 
     def _start_serving(self) -> None:
         self._tasks.spawn(self.router.keep_indexes_warm())
-        self._tasks.spawn(self._dispatcher.replicas.run())
+        self._tasks.spawn(self.store.bus.run())
 
     async def _drain(self, listener: HttpServer | None) -> None:
         self._dispatcher.begin_drain()

@@ -5,7 +5,6 @@ import math
 import time
 import warnings
 from contextlib import suppress
-from typing import Any
 
 import aiohttp
 import structlog
@@ -14,7 +13,7 @@ from joserfc.errors import JoseError, SecurityWarning
 from joserfc.jwk import JWKRegistry, Key
 from yarl import URL
 
-from gateway.config.models import is_loopback
+from gateway.network import open_session, read_body
 from gateway.protocol.codec import Json, MalformedJson, parse
 from gateway.protocol.errors import IssuerUnavailable
 from gateway.protocol.messages import list_in
@@ -40,10 +39,12 @@ MALFORMED = (JoseError, ValueError, TypeError, LookupError, RecursionError)
 
 
 class _Unusable(Exception):
-    """Why a fetch gave no keys, for the operator."""
+    """A fetch gave no keys. The message tells the operator why."""
 
 
 class Issuer:
+    """Owns one issuer's public keys, and says whether one of them signed a token."""
+
     def __init__(self, url: str, jwks_url: str | None) -> None:
         self.url, self.jwks_url = url, jwks_url
         self._keys: list[Key] = []
@@ -121,24 +122,22 @@ class Issuer:
 
 
 async def _document(url: str) -> Json | None:
-    """None if there is nothing at this address."""
+    """Return None if there is nothing at this address."""
     try:
         async with (
-            aiohttp.ClientSession(trust_env=not is_loopback(URL(url).host or "")) as http,
+            open_session(URL(url)) as http,
             http.get(url, headers={"Accept": "application/json"}, allow_redirects=False) as response,
         ):
             if 300 <= response.status < 500:
                 return None
             if response.status != 200:
                 raise _Unusable(f"{url} answered HTTP {response.status}")
-            await response.content.readexactly(MAX_DOCUMENT_BYTES + 1)
-        raise _Unusable(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")
-    except asyncio.IncompleteReadError as ended:  # It is shorter than the limit.
-        document: Any = None
-        with suppress(MalformedJson):
-            document = parse(ended.partial)
-        if type(document) is not dict:
-            raise _Unusable(f"{url} did not send a JSON object") from None
-        return document
+            body = await read_body(response.content, MAX_DOCUMENT_BYTES)
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise _Unusable(f"{url}: {error}") from None
+    if body is None:
+        raise _Unusable(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")
+    with suppress(MalformedJson):
+        if type(document := parse(body)) is dict:
+            return document
+    raise _Unusable(f"{url} did not send a JSON object")

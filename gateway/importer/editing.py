@@ -5,13 +5,14 @@ import math
 import os
 import re
 import shutil
-import tempfile
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
+
+from gateway.store.files import replacing
 
 
 class _Dumper(yaml.SafeDumper):
@@ -44,16 +45,10 @@ def replace_file(path: Path, content: bytes, check: Callable[[Path], None]) -> N
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, "the file is read-only")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".import-") as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+    with replacing(path, content) as draft:
         if path.exists():
             shutil.copymode(path, draft)
         check(draft)
-        draft.replace(path)
 
 
 def _insertion(text: str, upstreams: dict[str, Any]) -> tuple[int, int, str]:

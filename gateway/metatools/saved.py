@@ -5,7 +5,6 @@ bytes, so a page is one slice of the blob, whatever the size of the rest.
 """
 
 import asyncio
-import hashlib
 import secrets
 from collections.abc import Sequence
 
@@ -15,7 +14,7 @@ from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import Reading
 from gateway.metatools.results import Result
 from gateway.protocol.caller import RequestContext
-from gateway.protocol.codec import Json, clip, decode, decoder, deeper_than, encode
+from gateway.protocol.codec import Json, clip, decode, decoder, deeper_than, digest, encode
 from gateway.protocol.errors import Refused
 from gateway.protocol.messages import text_block
 from gateway.store import Quota, Store
@@ -69,7 +68,7 @@ class SavedResults:
     @staticmethod
     def _key(context: RequestContext, result_id: str) -> str:
         """The owner is part of the key, so another caller's id is simply not there."""
-        return hashlib.sha256(encode([*context.owner, result_id])).hexdigest()
+        return digest([*context.owner, result_id])
 
     async def save(self, context: RequestContext, results: Sequence[Result]) -> str:
         result_id = secrets.token_urlsafe(16)

@@ -1,5 +1,6 @@
 """The one JSON codec. Numbers stay exact, and a result's values stay ``Raw`` until they are needed."""
 
+import hashlib
 import re
 from decimal import Decimal
 from itertools import accumulate
@@ -55,6 +56,11 @@ def decode(data: bytes | str | Raw, using: msgspec.json.Decoder[T] = _ANY) -> T:
         raise MalformedJson(str(error)) from None
     except RecursionError:
         raise MalformedJson("JSON is nested too deeply") from None
+
+
+def digest(value: Any) -> str:
+    """Hash a value, to name it in the store. Include the owner, and no one else can find it."""
+    return hashlib.sha256(encode(value)).hexdigest()
 
 
 def parse(data: bytes | str | Raw) -> Any:

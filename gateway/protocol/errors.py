@@ -43,6 +43,10 @@ class IssuerUnavailable(Exception):
     """A token may be good, but its issuer's keys cannot be fetched."""
 
 
+class StoreError(Exception):
+    """The store cannot be reached, or has no room. The message is a whole sentence."""
+
+
 class RpcError(Exception):
     """A JSON-RPC error, ours or a peer's."""
 

@@ -12,7 +12,7 @@ class Oversized(bytes):
 
 
 class Lines:
-    """Lines that end in LF."""
+    """Cuts a stream into lines that end in LF. A line past the limit comes out as ``Oversized``."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -42,12 +42,14 @@ class Lines:
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """One server-sent event. Its name is ``message`` unless the stream gave another."""
+
     name: str
     data: bytes
 
 
 class Events:
-    """A parser of ``text/event-stream``, which also remembers where and when to resume."""
+    """Parses ``text/event-stream``, and remembers where and when to resume."""
 
     def __init__(self, limit: int) -> None:
         self.last_id: str | None = None

@@ -1,12 +1,11 @@
 """Keeping the resource URIs inside results readable, and finding the upstream behind a URI."""
 
-import hashlib
 from contextlib import suppress
 from typing import Any
 
 from gateway.catalog.resources import Resources, wrap
 from gateway.protocol.caller import RequestContext
-from gateway.protocol.codec import Json, encode
+from gateway.protocol.codec import Json, digest, encode
 from gateway.protocol.errors import RESOURCE_NOT_FOUND, InvalidParams, RpcError
 from gateway.protocol.messages import list_in
 from gateway.routing.views import View
@@ -20,7 +19,7 @@ _LISTS = {"tools/call": "content", "prompts/get": "messages", "resources/read": 
 
 
 def _key(context: RequestContext, uri: str) -> str:
-    return "link:" + hashlib.sha256(encode([*context.owner, uri])).hexdigest()
+    return "link:" + digest([*context.owner, uri])
 
 
 def _holder(item: Any) -> Json | None:

@@ -12,8 +12,8 @@ from gateway.protocol.messages import Message, RequestId, notification
 from gateway.protocol.questions import adapt_question, check_askable, is_answer
 from gateway.protocol.revisions import MODERN
 from gateway.routing.runtime import Current
-from gateway.server.replicas import Replicas
 from gateway.store import StoreError
+from gateway.store.bus import Bus
 
 # A client that falls this far behind loses notifications, but never a question or a response.
 MAX_UNSENT_BYTES = 4 * 2**20
@@ -135,15 +135,15 @@ class LegacyQuestions:
     The answer may reach another replica. The question's id names this one, so the answer is sent on here.
     """
 
-    def __init__(self, current: Current, replicas: Replicas) -> None:
-        self._current, self._replicas = current, replicas
+    def __init__(self, current: Current, bus: Bus) -> None:
+        self._current, self._bus = current, bus
         self._waiting: dict[tuple[str, str | None, str], asyncio.Future[Json]] = {}
-        replicas.handlers["answer"] = self._deliver
+        self._answers = bus.topic("answer", self._deliver)
 
     async def ask(self, caller: ClientCaller, method: str, params: Json) -> Json:
         if caller.sink.closed:
             raise Refused("The client has left, so it cannot be asked.")
-        question_id, timeout = self._replicas.new_id(), self._current.runtime.config.questions.timeout
+        question_id, timeout = self._bus.new_id(), self._current.runtime.config.questions.timeout
         key = (caller.context.identity.id, caller.session, question_id)
         waiting = self._waiting[key] = asyncio.get_running_loop().create_future()
         caller.sink.send(messages.request(question_id, method, params))
@@ -165,11 +165,11 @@ class LegacyQuestions:
     async def answer(self, identity: str, session: str | None, message: Message) -> None:
         result = {key: value_of(value) for key, value in (message.result or {}).items()}
         reply = {"key": [identity, session, message.id], "result": result, "error": message.error}
-        if (owner := self._replicas.owner_of(message.id)) == self._replicas.name:
+        if (owner := self._bus.owner_of(message.id)) == self._bus.name:
             self._deliver(reply)
         elif owner:
             try:
-                await self._replicas.send(owner, "answer", reply)
+                await self._answers.send(owner, reply)
             except StoreError as error:  # Only the status can tell the client that its answer did not arrive.
                 raise BadRequest(str(error), errors.INTERNAL_ERROR, status=503) from None
 

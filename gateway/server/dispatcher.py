@@ -28,9 +28,9 @@ from gateway.routing.runtime import Current
 from gateway.server.caller import ClientCaller, LegacyQuestions, Sink
 from gateway.server.methods import LISTEN, EraMethods
 from gateway.server.parking import Forwarding, Parking, Retry
-from gateway.server.replicas import EVERYONE, Replicas
 from gateway.server.sessions import Sessions
 from gateway.store import Store, StoreError
+from gateway.store.bus import EVERYONE
 
 log = structlog.get_logger()
 
@@ -58,15 +58,15 @@ class Dispatcher:
 
     def __init__(self, current: Current, router: Router, store: Store) -> None:
         self._current, self._router = current, router
-        self.replicas = replicas = Replicas(store)
-        self._parking, self._questions = Parking(current, replicas), LegacyQuestions(current, replicas)
-        self._forwarding = Forwarding(replicas, self._parking)
-        self._sessions = Sessions(router, store, replicas)
+        self._bus = bus = store.bus
+        self._parking, self._questions = Parking(current, bus), LegacyQuestions(current, bus)
+        self._forwarding = Forwarding(bus, self._parking)
+        self._sessions = Sessions(router, store)
         self._methods = EraMethods(router, self._sessions)
         self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
         self.draining = self._closed = False
         self._by_request_id: dict[tuple[object, ...], list[ClientCaller]] = {}
-        replicas.handlers["cancel"] = lambda body: self._cancel(tuple(body["key"]))
+        self._cancellations = bus.topic("cancel", lambda body: self._cancel(tuple(body["key"])))
 
     def stop_revoked_callers(self) -> None:
         """Apply a new config to what is in flight, so that a revoked caller starts no further call."""
@@ -150,7 +150,7 @@ class Dispatcher:
             if own := (self._methods.modern if caller.modern else self._methods.legacy).get(method):
                 return await own(caller, params)
             if caller.modern and method in MAY_ASK:
-                if "requestState" in params and (owner := self.replicas.owner_of(params["requestState"])):
+                if "requestState" in params and (owner := self._bus.owner_of(params["requestState"])):
                     retry = Retry(
                         caller.context.owner, method, params, caller.progress_token, caller.log_level
                     )
@@ -195,7 +195,7 @@ class Dispatcher:
         elif method == messages.CANCELLED:
             key = (*context.owner, session, request_id := (message.params or {}).get("requestId"))
             if session and type(request_id) in (str, int) and not self._cancel(key):
-                self.replicas.post(EVERYONE, "cancel", {"key": key})
+                self._cancellations.post(EVERYONE, {"key": key})
         elif method in MAY_ASK or method in self._methods.legacy or method.endswith("/list"):
             raise BadRequest("A request needs an id, a string or an integer.")
 
@@ -228,10 +228,10 @@ class Dispatcher:
 
     async def drain(self) -> None:
         """Wait for the open requests, and for parked ones if another replica could bring their answers."""
-        while self.open or (self.replicas.several and self._parking.callers()):  # noqa: ASYNC110
+        while self.open or (self._bus.has_peers and self._parking.callers()):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
         await self._forwarding.tasks.finish()
-        await self.replicas.flush()
+        await self._bus.flush()
 
     async def close(self) -> None:
         self._closed = True

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 
 from aiohttp import web
 
 from gateway.access.admission import METADATA_PATH, preflight_headers
 from gateway.config.endpoint import MIN_OUTPUT_BYTES
+from gateway.network import read_body
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
 from gateway.protocol.caller import ANYONE, RequestContext
@@ -166,20 +168,16 @@ async def _context(request: web.BaseRequest, runtime: Runtime, path: str) -> Req
 async def _body(request: web.BaseRequest, limit: int) -> bytes:
     if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
         raise BadRequest("Send `Content-Type: application/json`.", status=415)
-    body, content = b"", request.content
-    try:
-        if content.is_eof():
-            body = content.read_nowait()
-        elif (request.content_length or 0) <= limit:
-            if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            async with asyncio.timeout(BODY_TIMEOUT):
-                body = await content.readexactly(limit + 1)
-    except asyncio.IncompleteReadError as ended:  # It is shorter than the limit.
-        body = ended.partial
-    except (OSError, web.RequestPayloadError):
-        raise BadRequest("The body did not arrive whole.", errors.PARSE_ERROR) from None
-    if max(len(body), request.content_length or 0) > limit:
-        message = f"The request is larger than `server.max_request_bytes` ({limit})."
-        raise BadRequest(message, status=413)
+    body = None
+    if (request.content_length or 0) <= limit:
+        arrived = request.content.is_eof()
+        if not arrived and request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            async with nullcontext() if arrived else asyncio.timeout(BODY_TIMEOUT):
+                body = await read_body(request.content, limit)
+        except (OSError, web.RequestPayloadError):
+            raise BadRequest("The body did not arrive whole.", errors.PARSE_ERROR) from None
+    if body is None:
+        raise BadRequest(f"The request is larger than `server.max_request_bytes` ({limit}).", status=413)
     return body

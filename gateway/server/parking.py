@@ -33,8 +33,8 @@ from gateway.protocol.messages import RequestId
 from gateway.protocol.questions import is_answer
 from gateway.routing.runtime import Current
 from gateway.server.caller import ClientCaller, Sink
-from gateway.server.replicas import Replicas
 from gateway.store import StoreError
+from gateway.store.bus import Bus, Topic
 from gateway.tasks import Tasks
 
 CHECK_INTERVAL = 2.0
@@ -83,8 +83,8 @@ class _Work:
 class Parking:
     """Owns the work of this replica's modern requests that may ask, from its start until it has ended."""
 
-    def __init__(self, current: Current, replicas: Replicas) -> None:
-        self._current, self._replicas = current, replicas
+    def __init__(self, current: Current, bus: Bus) -> None:
+        self._current, self._bus = current, bus
         self._working: dict[ClientCaller, _Work] = {}
         self._parked: dict[str, _Work] = {}
         self._asking: Counter[str] = Counter()
@@ -135,7 +135,7 @@ class Parking:
         if work.task.done():
             self._end(work)
             return work.task.result()
-        handle = self._replicas.new_id()
+        handle = self._bus.new_id()
         self._parked[handle] = work
         work.caller.redirect(Sink(), work.caller.progress_token, work.caller.log_level)
         timeout = self._current.runtime.config.questions.timeout
@@ -197,48 +197,43 @@ class _Forwarded:
 class _RemoteSink(Sink):
     """Sends a resumed request's messages to the replica that its client is connected to."""
 
-    replicas: Replicas
+    messages: Topic
     replica: str
     ticket: str
 
     def send(self, message: Json) -> None:
-        self.replicas.post(self.replica, "retry.message", {"ticket": self.ticket, "message": message})
-
-    def finish(self, outcome: Json) -> None:
-        self.replicas.post(self.replica, "retry.outcome", {"ticket": self.ticket, **outcome}, vital=True)
+        self.messages.post(self.replica, {"ticket": self.ticket, "message": message})
 
 
 class Forwarding:
     """Brings a retry to the replica that holds its work, and serves the retries that others bring here."""
 
-    def __init__(self, replicas: Replicas, parking: Parking) -> None:
-        self._replicas, self._parking = replicas, parking
+    def __init__(self, bus: Bus, parking: Parking) -> None:
+        self._bus, self._parking = bus, parking
         self._forwarded: dict[str, _Forwarded] = {}
         self._serving: dict[str, asyncio.Task[None]] = {}
         self.tasks = Tasks()
-        replicas.handlers |= {
-            "retry": self._on_retry,
-            "retry.check": self._on_check,
-            "retry.alive": self._on_alive,
-            "retry.cancel": self._on_cancel,
-            "retry.message": self._on_message,
-            "retry.outcome": self._on_outcome,
-        }
+        self._retries = bus.topic("retry", self._on_retry)
+        self._checks = bus.topic("retry.check", self._on_check)
+        self._alive = bus.topic("retry.alive", self._on_alive)
+        self._cancellations = bus.topic("retry.cancel", self._on_cancel)
+        self._messages = bus.topic("retry.message", self._on_message)
+        self._outcomes = bus.topic("retry.outcome", self._on_outcome)
 
     async def resume(self, owner: str, retry: Retry, sink: Sink) -> Json:
-        if owner == self._replicas.name:
+        if owner == self._bus.name:
             return await self._parking.resume(retry, sink)
-        if not self._replicas.several:
+        if not self._bus.has_peers:
             raise InvalidParams(UNKNOWN_STATE)
-        ticket = self._replicas.new_id()
+        ticket = self._bus.new_id()
         forwarded = self._forwarded[ticket] = _Forwarded(sink)
         try:
-            if await self._replicas.send(owner, "retry", {"ticket": ticket, "retry": retry}):
+            if await self._retries.send(owner, {"ticket": ticket, "retry": retry}):
                 await self._wait(owner, ticket, forwarded)
         finally:
             del self._forwarded[ticket]
             if not forwarded.outcome.done():
-                self._replicas.post(owner, "retry.cancel", {"ticket": ticket})
+                self._cancellations.post(owner, {"ticket": ticket})
         if not forwarded.outcome.done():
             raise InvalidParams(OWNER_GONE)
         if "error" in (outcome := forwarded.outcome.result()):
@@ -252,7 +247,7 @@ class Forwarding:
             if forwarded.unanswered_checks > MAX_UNANSWERED_CHECKS:
                 return
             with suppress(StoreError):  # The call runs on, and Redis may be back before it ends.
-                if not await self._replicas.send(owner, "retry.check", {"ticket": ticket}):
+                if not await self._checks.send(owner, {"ticket": ticket}):
                     return
 
     def _on_alive(self, body: Json) -> None:
@@ -274,21 +269,22 @@ class Forwarding:
             task.add_done_callback(lambda _: self._serving.pop(body["ticket"]))
 
     async def _serve(self, body: Json) -> None:
-        sink = _RemoteSink(self._replicas, body["sender"], body["ticket"])
+        sink = _RemoteSink(self._messages, body["sender"], body["ticket"])
         try:
-            sink.finish({"result": await self._parking.resume(Retry(*body["retry"]), sink)})
+            self._finish(body, {"result": await self._parking.resume(Retry(*body["retry"]), sink)})
         except RpcError as error:
-            sink.finish({"error": error.body()})
+            self._finish(body, {"error": error.body()})
         except StoreError as error:
-            sink.finish({"error": RpcError(INTERNAL_ERROR, str(error)).body()})
+            self._finish(body, {"error": RpcError(INTERNAL_ERROR, str(error)).body()})
 
     def _on_check(self, body: Json) -> None:
         if body["ticket"] in self._serving:
-            self._replicas.post(body["sender"], "retry.alive", {"ticket": body["ticket"]})
+            self._alive.post(body["sender"], {"ticket": body["ticket"]})
         else:  # The retry, or its outcome, was lost on the way.
-            _RemoteSink(self._replicas, body["sender"], body["ticket"]).finish(
-                {"error": InvalidParams(UNKNOWN_STATE).body()}
-            )
+            self._finish(body, {"error": InvalidParams(UNKNOWN_STATE).body()})
+
+    def _finish(self, request: Json, outcome: Json) -> None:
+        self._outcomes.post(request["sender"], {"ticket": request["ticket"], **outcome}, vital=True)
 
     def _on_cancel(self, body: Json) -> None:
         if body["ticket"] in self._serving:

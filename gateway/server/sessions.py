@@ -4,7 +4,6 @@ An id carries the session's revision and capabilities, and grants nothing. So th
 an id survives a restart and works on any replica.
 """
 
-import hashlib
 import re
 import secrets
 from collections.abc import AsyncIterator
@@ -14,15 +13,15 @@ from functools import cache
 import msgspec
 
 from gateway.protocol.caller import RequestContext
-from gateway.protocol.codec import Json, decode, decoder, encode
+from gateway.protocol.codec import Json, decode, decoder, digest, encode
 from gateway.protocol.errors import BadRequest, InvalidParams
 from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS, object_in
 from gateway.protocol.revisions import LEGACY
 from gateway.routing.listening import MAX_SUBSCRIPTIONS, Listener
 from gateway.routing.router import Router
 from gateway.server.caller import ClientCaller
-from gateway.server.replicas import EVERYONE, Replicas
 from gateway.store import Store, StoreError
+from gateway.store.bus import EVERYONE
 from gateway.tasks import Tasks
 
 KEPT_SECONDS = 7 * 24 * 3600
@@ -81,17 +80,17 @@ _NOTHING = Record()
 
 def _key(context: RequestContext, session: str) -> str:
     """A session's id grants nothing: another caller who presents it finds a record of their own."""
-    return "session:" + hashlib.sha256(encode([context.owner, session])).hexdigest()
+    return "session:" + digest([context.owner, session])
 
 
 class Sessions:
     """Owns the sessions' records, and keeps each open stream subscribed to what its record names."""
 
-    def __init__(self, router: Router, store: Store, replicas: Replicas) -> None:
-        self._router, self._store, self._replicas = router, store, replicas
+    def __init__(self, router: Router, store: Store) -> None:
+        self._router, self._store = router, store
         self._streams: dict[str, list[tuple[ClientCaller, Listener]]] = {}
         self.tasks = Tasks()
-        replicas.handlers["session"] = self._on_changed_elsewhere
+        self._changes = store.bus.topic("session", self._on_changed_elsewhere)
 
     async def terms(self, context: RequestContext, session: str) -> tuple[str, Json, str | None]:
         """Return a session's revision, capabilities and log level."""
@@ -114,7 +113,7 @@ class Sessions:
         async with self._store.lock(key := _key(context, session)):
             yield (record := decode(await self._store.get(key) or b"{}", _RECORD))
             await self._store.put(key, encode(record), KEPT_SECONDS)
-        self._replicas.post(EVERYONE, "session", {"key": key})
+        self._changes.post(EVERYONE, {"key": key})
         await self._apply(key)
 
     def _on_changed_elsewhere(self, body: Json) -> None:

@@ -1,6 +1,7 @@
 """State that outlives a request: in this process, or in Redis when there are several replicas."""
 
-from gateway.store.base import Quota, Store, StoreError
+from gateway.protocol.errors import StoreError
+from gateway.store.base import Quota, Store
 from gateway.store.memory import MemoryStore
 
 __all__ = ["MemoryStore", "Quota", "Store", "StoreError", "open_store"]

@@ -1,17 +1,18 @@
 """What every store offers. Times are in seconds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-
-class StoreError(Exception):
-    """The store cannot be reached, or has no room. The message is a whole sentence."""
+from gateway.protocol.errors import StoreError
+from gateway.store.bus import Bus
 
 
 @dataclass(frozen=True, slots=True)
 class Quota:
+    """Says how long a blob is kept, and how many bytes of blobs one owner and all owners may keep."""
+
     ttl: float
     owner_bytes: int
     total_bytes: int
@@ -22,10 +23,12 @@ class Quota:
 
 
 class Store(ABC):
+    """Keeps values, locks, counters and blobs, and has the channels that its ``bus`` runs on."""
+
     shared = False  # Whether other replicas see the same state.
 
     def __init__(self) -> None:
-        self._hearers: dict[str, list[Callable[[bytes], None]]] = {}
+        self.bus = Bus(self)
 
     @abstractmethod
     async def get(self, key: str) -> bytes | None: ...
@@ -53,22 +56,8 @@ class Store(ABC):
         """Send to the replicas that listen on ``channel``. Returns how many there are."""
         return 0
 
-    async def broadcast(self, topic: str, message: bytes) -> None:  # noqa: B027
-        """Send to the other replicas. Topics, which have no spaces, share one subscription."""
-
-    @contextmanager
-    def hearing(self, topic: str, hear: Callable[[bytes], None]) -> Iterator[None]:
-        """Hear the other replicas' broadcasts, as long as ``listen`` runs."""
-        self._hearers.setdefault(topic, []).append(hear)
-        try:
-            yield
-        finally:
-            self._hearers[topic].remove(hear)
-            if not self._hearers[topic]:
-                del self._hearers[topic]
-
-    async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:  # noqa: B027
-        """Hand ``receive`` what other replicas publish, until cancelled."""
+    async def listen(self, channels: Sequence[str], receive: Callable[[str, bytes], None]) -> None:  # noqa: B027
+        """Hand ``receive`` the channel and the data of each message that is published, until cancelled."""
 
     async def close(self) -> None:  # noqa: B027
         """Release the store's connections."""

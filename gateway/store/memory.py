@@ -14,27 +14,31 @@ MAX_KEYS = 50_000
 
 @dataclass(frozen=True, slots=True)
 class _Blob:
+    """A large value, with its owner and the timer that removes it."""
+
     owner: str
     data: bytes
     expiry: asyncio.TimerHandle
 
 
 @dataclass(slots=True)
-class _Shelf:
-    """Some blobs' keys, oldest first, and their size together."""
+class _Queue:
+    """Holds some blobs' keys, oldest first, and their total size."""
 
     keys: OrderedDict[str, None] = field(default_factory=OrderedDict)
     size: int = 0
 
 
 class MemoryStore(Store):
+    """Keeps everything in this process. When it is full, the least recently used values are dropped."""
+
     def __init__(self) -> None:
         super().__init__()
         self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._blobs: dict[str, _Blob] = {}
-        self._everyone = _Shelf()
-        self._shelves: dict[str, _Shelf] = {}
+        self._everyone = _Queue()
+        self._queues: dict[str, _Queue] = {}
 
     async def get(self, key: str) -> bytes | None:
         found = self._values.get(key)
@@ -63,12 +67,12 @@ class MemoryStore(Store):
         quota.check(len(blob))
         expiry = asyncio.get_running_loop().call_later(quota.ttl, self._drop, key)
         self._blobs[key] = _Blob(owner, blob, expiry)
-        own = self._shelves.setdefault(owner, _Shelf())
-        for shelf, limit in ((own, quota.owner_bytes), (self._everyone, quota.total_bytes)):
-            shelf.keys[key] = None
-            shelf.size += len(blob)
-            while shelf.size > limit:
-                self._drop(next(iter(shelf.keys)))
+        own = self._queues.setdefault(owner, _Queue())
+        for queue, limit in ((own, quota.owner_bytes), (self._everyone, quota.total_bytes)):
+            queue.keys[key] = None
+            queue.size += len(blob)
+            while queue.size > limit:
+                self._drop(next(iter(queue.keys)))
 
     async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
         blob = self._blobs.get(key)
@@ -81,8 +85,8 @@ class MemoryStore(Store):
     def _drop(self, key: str) -> None:
         blob = self._blobs.pop(key)
         blob.expiry.cancel()
-        for shelf in (self._shelves[blob.owner], self._everyone):
-            del shelf.keys[key]
-            shelf.size -= len(blob.data)
-        if not self._shelves[blob.owner].keys:
-            del self._shelves[blob.owner]
+        for queue in (self._queues[blob.owner], self._everyone):
+            del queue.keys[key]
+            queue.size -= len(blob.data)
+        if not self._queues[blob.owner].keys:
+            del self._queues[blob.owner]

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -16,12 +15,12 @@ from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, LockError, RedisError, ResponseError
 from redis.exceptions import ConnectionError as Disconnected
 
-from gateway.store.base import Quota, Store, StoreError
+from gateway.protocol.errors import StoreError
+from gateway.store.base import Quota, Store
 
 log = structlog.get_logger()
 
 PREFIX = "toolway:1:"
-BROADCASTS = PREFIX + "broadcasts"
 TIMEOUT = 2.0
 SLOWEST_BYTES_PER_SECOND = 10 * 2**20
 # After a failure, fail at once for this long, so that calls do not each wait for a dead server. The
@@ -94,19 +93,20 @@ def _pool(url: str) -> BlockingConnectionPool:
 
 
 class RedisStore(Store):
+    """Owns the connections to Redis. Each operation has a deadline, and any failure is a ``StoreError``."""
+
     shared = True
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self._name = secrets.token_hex(6).encode()
         self._redis = Redis.from_pool(_pool(url))
         self._count = self._redis.register_script(_COUNT)
         self._save = self._redis.register_script(_SAVE)
         self._down_until, self._why_down = 0.0, UNREACHABLE
 
     @asynccontextmanager
-    async def _reaching(self, size: int = 0) -> AsyncIterator[None]:
-        """Around one exchange with the server, of about ``size`` bytes."""
+    async def _exchange(self, size: int = 0) -> AsyncIterator[None]:
+        """Time one exchange of about ``size`` bytes with the server, and translate its errors."""
         if time.monotonic() < self._down_until:
             raise StoreError(self._why_down)
         try:
@@ -130,19 +130,19 @@ class RedisStore(Store):
         self._down_until = 0.0
 
     async def get(self, key: str) -> bytes | None:
-        async with self._reaching():
+        async with self._exchange():
             value = await self._redis.get(PREFIX + key)
         return value if isinstance(value, bytes) else None
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
-        async with self._reaching():
+        async with self._exchange():
             await self._redis.set(PREFIX + key, value, px=None if ttl is None else _milliseconds(ttl))
 
     @asynccontextmanager
     async def lock(self, key: str) -> AsyncIterator[None]:
         lock = self._redis.lock(f"{PREFIX}lock:{key}", timeout=LOCK_LEASE, blocking=False, thread_local=False)
         while True:
-            async with self._reaching():
+            async with self._exchange():
                 if await lock.acquire():
                     break
             await asyncio.sleep(LOCK_PAUSE)
@@ -152,25 +152,25 @@ class RedisStore(Store):
         finally:
             renewing.cancel()
             with suppress(StoreError):  # The lease ends a lock that cannot be released.
-                async with self._reaching():
+                async with self._exchange():
                     await lock.release()
 
     async def _renew(self, lock: Lock) -> None:
         while True:
             await asyncio.sleep(LOCK_LEASE / 4)
             with suppress(StoreError):
-                async with self._reaching():
+                async with self._exchange():
                     await lock.reacquire()
 
     async def count(self, key: str, window: float) -> tuple[int, float]:
-        async with self._reaching():
+        async with self._exchange():
             events, left = await self._count([PREFIX + key], [_milliseconds(window)])
         return events, left / 1000
 
     async def save_blob(self, owner: str, key: str, blob: bytes, quota: Quota) -> None:
         quota.check(len(blob))
         keys = [f"blob:{key}", "blobs", f"blobs:{owner.encode().hex()}", "blob-sizes"]
-        async with self._reaching(len(blob)):
+        async with self._exchange(len(blob)):
             await self._save(
                 [PREFIX + each for each in keys],
                 [blob, _milliseconds(quota.ttl), quota.owner_bytes, quota.total_bytes],
@@ -181,31 +181,27 @@ class RedisStore(Store):
         both = self._redis.pipeline()
         both.exists(key)
         both.getrange(key, start, end - 1)
-        async with self._reaching(length := max(end - start, 0)):
+        async with self._exchange(length := max(end - start, 0)):
             exists, data = await both.execute()
         # GETRANGE includes its end, and reads -1 as "to the last byte".
         return bytes(data[:length]) if exists else None
 
     async def publish(self, channel: str, message: bytes) -> int:
-        async with self._reaching(len(message)):
+        async with self._exchange(len(message)):
             return int(await self._redis.publish(PREFIX + channel, message))
 
-    async def broadcast(self, topic: str, message: bytes) -> None:
-        async with self._reaching():
-            await self._redis.publish(BROADCASTS, b" ".join([self._name, topic.encode(), message]))
-
-    async def listen(self, channels: Sequence[str], receive: Callable[[bytes], None]) -> None:
+    async def listen(self, channels: Sequence[str], receive: Callable[[str, bytes], None]) -> None:
         while True:
             try:
                 async with self._redis.pubsub() as subscription:
                     async with asyncio.timeout(TIMEOUT):
-                        await subscription.subscribe(BROADCASTS, *(PREFIX + channel for channel in channels))
+                        await subscription.subscribe(*(PREFIX + channel for channel in channels))
                     await self._read(subscription, receive)
             except (RedisError, OSError) as error:
                 self._went_down(error)
             await asyncio.sleep(RECONNECT_PAUSE)
 
-    async def _read(self, subscription: PubSub, receive: Callable[[bytes], None]) -> None:
+    async def _read(self, subscription: PubSub, receive: Callable[[str, bytes], None]) -> None:
         pinged = False
         while True:
             async with asyncio.timeout(TIMEOUT * 2):  # The library may be reconnecting inside either call.
@@ -218,15 +214,9 @@ class RedisStore(Store):
             self._answered()
             if message["type"] == "message":
                 try:
-                    (self._hear if message["channel"] == BROADCASTS.encode() else receive)(message["data"])
+                    receive(message["channel"].decode().removeprefix(PREFIX), message["data"])
                 except Exception:
                     log.exception("replica.message_failed")
-
-    def _hear(self, broadcast: bytes) -> None:
-        sender, topic, message = broadcast.split(b" ", 2)
-        if sender != self._name:
-            for hear in self._hearers.get(topic.decode(), ()):
-                hear(message)
 
     async def close(self) -> None:
         await self._redis.aclose()

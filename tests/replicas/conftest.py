@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from gateway.store import MemoryStore, StoreError
+from gateway.store.bus import Bus
 from tests.support.client import MODERN, Client
 from tests.support.programs import Valkey, nginx
 from tests.support.running import as_process, eventually, free_port
@@ -61,7 +62,7 @@ class Cluster:
 
 
 class StoreInCommon(MemoryStore):
-    """Stands in for Redis. A broadcast also comes back to its sender."""
+    """Stands in for Redis."""
 
     shared = True
 
@@ -70,19 +71,15 @@ class StoreInCommon(MemoryStore):
         self.listeners, self.down = [], False
 
     def __getattribute__(self, name):
-        if name in ("get", "put", "count", "save_blob", "read_blob", "publish", "broadcast") and self.down:
+        if name in ("get", "put", "count", "save_blob", "read_blob", "publish") and self.down:
             raise StoreError("Redis cannot be reached.")
         return super().__getattribute__(name)
 
     async def publish(self, channel, message):
         receivers = [receive for channels, receive in self.listeners if channel in channels]
         for receive in receivers:
-            asyncio.get_running_loop().call_soon(receive, message)
+            asyncio.get_running_loop().call_soon(receive, channel, message)
         return len(receivers)
-
-    async def broadcast(self, topic, message):
-        for hear in self._hearers.get(topic, ()):
-            hear(message)
 
     async def listen(self, channels, receive):
         self.listeners.append((channels, receive))
@@ -90,6 +87,16 @@ class StoreInCommon(MemoryStore):
             await asyncio.Event().wait()
         finally:
             self.listeners.remove((channels, receive))
+
+
+class OneReplicasStore:
+    """The store in common, with a bus of this replica's own."""
+
+    def __init__(self, common):
+        self.common, self.bus = common, Bus(common)
+
+    def __getattr__(self, name):
+        return getattr(self.common, name)
 
 
 @dataclass
@@ -145,7 +152,7 @@ async def cluster(tmp_path, upstream, http):
 @pytest.fixture
 def pair(serve, http, monkeypatch):
     pair = Pair(serve, http)
-    monkeypatch.setattr("gateway.app.open_store", lambda url: pair.store)
+    monkeypatch.setattr("gateway.app.open_store", lambda url: OneReplicasStore(pair.store))
     return pair
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from gateway.config import ConfigError
-from gateway.server import parking, replicas
+from gateway.server import parking
+from gateway.store import bus
 from tests.support import mock
 from tests.support.client import (
     ASKABLE,
@@ -247,7 +248,7 @@ async def test_a_stored_session_that_the_upstream_forgot_is_replaced_at_once(pai
 
 
 async def test_a_flood_of_notifications_does_not_displace_a_forwarded_result(pair, upstream, monkeypatch):
-    monkeypatch.setattr(replicas, "MAX_QUEUED", 0)
+    monkeypatch.setattr(bus, "MAX_QUEUED", 0)
     await pair.start(upstreams={"up": {"url": (await upstream()).url}})
     client = await pair.client(answer=accept)
     assert (await client.execute(("up__ask",), ("up__progress", {"steps": 20})))["ok"]

@@ -1,12 +1,14 @@
 """What only the shared store does: its format, messages between replicas, and outages."""
 
 import asyncio
+import json
 import signal
 from contextlib import AsyncExitStack, suppress
 
 import pytest
 
 from gateway.store import Quota, StoreError, open_store, redis
+from gateway.store.bus import EVERYONE
 from gateway.tasks import Tasks
 from tests.support.programs import Valkey
 from tests.support.running import eventually
@@ -33,7 +35,7 @@ async def connect(valkey):
             stack.push_async_callback(tasks.cancel)
             if channel:
                 store.received = asyncio.Queue()
-                tasks.spawn(store.listen([channel], store.received.put_nowait))
+                tasks.spawn(store.listen([channel], lambda _, data: store.received.put_nowait(data)))
                 await is_heard(store, channel)
             return store
 
@@ -61,7 +63,6 @@ def every_use(store):
         lambda: store.save_blob("alice", "blob", b"12345", QUOTA),
         lambda: store.read_blob("blob", 0, 1),
         lambda: store.publish("channel", b"1"),
-        lambda: store.broadcast("topic", b"1"),
         lock,
     ]
 
@@ -78,7 +79,7 @@ async def test_every_key_and_channel_carries_the_formats_version(valkey, connect
     assert (
         valkey.ask("ZRANGE", "toolway:1:blobs", 0, -1) == "5 toolway:1:blobs:616c696365 toolway:1:blob:blob"
     )
-    assert sorted(valkey.ask("PUBSUB", "CHANNELS").split()) == ["toolway:1:broadcasts", "toolway:1:mine"]
+    assert sorted(valkey.ask("PUBSUB", "CHANNELS").split()) == ["toolway:1:mine"]
 
 
 async def test_messages_arrive_in_order_and_the_sender_learns_if_nobody_listens(connect):
@@ -89,21 +90,31 @@ async def test_messages_arrive_in_order_and_the_sender_learns_if_nobody_listens(
     assert [int(await listener.received.get()) for _ in range(50)] == list(range(50))
 
 
-async def test_a_broadcast_reaches_the_others_who_hear_its_topic(connect):
-    first, second, heard = await connect("first"), await connect("second"), []
+async def test_a_message_reaches_the_others_who_subscribe_to_its_topic_in_format_1(valkey, connect):
+    first, second, heard, tasks = (await connect()).bus, (await connect()).bus, [], Tasks()
+    on_all, on_broadcasts = await connect("replica:all"), await connect("broadcasts")
+    change = {"method": "with some spaces", "params": {}}
 
     def fail(message):
         raise ValueError
 
-    with first.hearing("topic", heard.append), second.hearing("topic", heard.append):
-        with second.hearing("broken", fail), second.hearing("ended", heard.append):
-            await first.broadcast("broken", b"the subscription outlives this")
-            await is_heard(second, "second")
-        await first.broadcast("ended", b"unheard")
-        await first.broadcast("topic", b"with some spaces")
-        await is_heard(first, "first")
-        await is_heard(second, "second")
-    assert heard == [b"with some spaces"]
+    second.topic("broken", fail)
+    second.topic("ended", heard.append).close()
+    second.topic("upstream:key", heard.append)
+    for bus in (first, second):
+        tasks.spawn(bus.run())
+    await eventually(lambda: valkey.ask("PUBSUB", "NUMSUB", "toolway:1:broadcasts").endswith("\n3"))
+    for name in ("broken", "ended", "upstream:key"):
+        first.topic(name, heard.append).post(EVERYONE, change)
+    await eventually(lambda: heard)
+    channels = valkey.ask("PUBSUB", "CHANNELS").split()
+    await tasks.cancel()
+    assert heard == [{**change, "sender": first.name}]
+    assert f"toolway:1:replica:{first.name}" in channels
+    assert json.loads(await on_all.received.get()) == [first.name, "broken", change]
+    assert (
+        await on_broadcasts.received.get() == f'{first.name} upstream:key ["with some spaces",{{}}]'.encode()
+    )
 
 
 async def test_a_lock_is_held_past_its_lease_but_not_past_its_holder(valkey, connect, monkeypatch):

@@ -21,7 +21,7 @@ from gateway.protocol.messages import MAX_DEPTH, MESSAGE, Message, RequestId, ob
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
 from gateway.upstreams.mcp.questions import OpenQuestions
-from gateway.upstreams.transports.base import NO_HEADERS, OnProgress, Pending, Transport
+from gateway.upstreams.transports.base import NO_HEADERS, MakeTransport, OnProgress, Pending
 
 log = structlog.get_logger()
 
@@ -35,10 +35,10 @@ _ARRAY_START = re.compile(rb"\s*\[\s*\{")
 
 class Link:
     def __init__(
-        self, name: str, settings: UpstreamSettings, transport: Transport, on_change: Callable[[], None]
+        self, name: str, settings: UpstreamSettings, make: MakeTransport, on_change: Callable[[], None]
     ) -> None:
-        self.name, self.settings, self.transport, self.on_change = name, settings, transport, on_change
-        transport.receiver = self
+        self.name, self.settings, self.on_change = name, settings, on_change
+        self.transport = make(self)
         self.version = self.instructions = ""
         self.capabilities: Json = {}
         self.log_level: str | None = None

@@ -6,12 +6,12 @@ from contextlib import suppress
 from gateway.protocol.codec import Json, encode, parse
 from gateway.protocol.errors import Rejected, RpcError, UpstreamError
 from gateway.store import Store, StoreError
+from gateway.store.bus import EVERYONE
 from gateway.upstreams.mcp.handshake import agree, initialize
 from gateway.upstreams.mcp.link import Link
 
 RENEW_INTERVAL = 30.0
 RETRY_INTERVAL = 0.5
-MAX_UNTOLD_CHANGES = 1000
 
 
 async def join_session(link: Link, store: Store, key: str, stale: str | None) -> None:
@@ -70,15 +70,9 @@ async def _keep(link: Link, store: Store, key: str) -> None:
 
 async def _exchange_changes(link: Link, store: Store, key: str) -> None:
     """A server announces a change on one of the session's streams, so whoever hears it tells the others."""
-    untold: asyncio.Queue[bytes] = asyncio.Queue(MAX_UNTOLD_CHANGES)
-
-    def tell(method: str, params: Json) -> None:
-        with suppress(asyncio.QueueFull):
-            untold.put_nowait(encode([method, params]))
-
-    link.tell_replicas = tell
-    with store.hearing(key, lambda change: link.changed(*parse(change))):
-        while True:
-            change = await untold.get()
-            with suppress(StoreError):
-                await store.broadcast(key, change)
+    topic = store.bus.topic(key, lambda change: link.changed(change["method"], change["params"]))
+    link.tell_replicas = lambda method, params: topic.post(EVERYONE, {"method": method, "params": params})
+    try:
+        await asyncio.Event().wait()
+    finally:
+        topic.close()

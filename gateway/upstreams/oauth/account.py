@@ -20,11 +20,11 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.config.upstream import UpstreamSettings
+from gateway.network import proxy_for, trust
 from gateway.protocol.errors import Unavailable
 from gateway.store import Store
 from gateway.telemetry.redaction import hide
 from gateway.upstreams.oauth.vault import open_vault
-from gateway.upstreams.transports.network import proxy_for, trust_for
 
 # Records are keyed by their owner. Today every caller uses the same sign-in.
 OWNER = "shared"
@@ -118,7 +118,7 @@ class _Connection(httpx2.AsyncBaseTransport):
             for name, value in settings.headers.items():
                 request.headers.setdefault(name, value)
         self._inner = self._inner or httpx2.AsyncHTTPTransport(
-            verify=trust_for(settings), proxy=proxy_for(settings, url)
+            verify=trust(settings.ca_file), proxy=proxy_for(url, settings.proxy)
         )
         return await self._inner.handle_async_request(request)
 

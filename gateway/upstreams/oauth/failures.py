@@ -4,9 +4,9 @@ import ssl
 
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError, PreRegistrationRequiredError
 
+from gateway.network import UNTRUSTED
 from gateway.upstreams.oauth import vault
 from gateway.upstreams.oauth.account import Account
-from gateway.upstreams.transports.network import UNTRUSTED
 
 NO_TOKEN_WORKS = "it rejects each new token; check `oauth.resource` and `oauth.scopes`"
 

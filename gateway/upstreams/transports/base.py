@@ -38,6 +38,8 @@ class Pending:
 
 
 class Receiver(Protocol):
+    """Takes what arrives on a transport."""
+
     def receive(self, data: bytes, during: Pending | None = None) -> None:
         """Take one message. ``during`` is the request on whose own stream it came."""
 
@@ -46,7 +48,8 @@ class Receiver(Protocol):
 
 
 class Transport(ABC):
-    receiver: Receiver
+    """Carries one connection's messages, and hands those that arrive to the receiver in its constructor."""
+
     # Set by the handshake, for transports that repeat them in headers.
     version: str | None = None
     session: str | None = None
@@ -69,3 +72,6 @@ class Transport(ABC):
 
     async def end_session(self) -> None:  # noqa: B027
         """Tell the upstream to drop a session that outlives its connections."""
+
+
+MakeTransport = Callable[[Receiver], Transport]

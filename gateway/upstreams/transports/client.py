@@ -1,4 +1,4 @@
-"""One source's HTTP connections: its headers, credentials, trust, proxy and redirects."""
+"""An upstream's HTTP connections: their headers, credentials, trust, proxy and redirects."""
 
 import asyncio
 import os
@@ -11,20 +11,15 @@ from typing import TYPE_CHECKING
 import aiohttp
 from yarl import URL
 
-from gateway import __version__
 from gateway.config.upstream import UpstreamSettings
+from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, open_session, trust
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store import Store
-from gateway.upstreams.transports.network import UNTRUSTED, proxy_for, trust_for
 
 if TYPE_CHECKING:
     from gateway.upstreams.oauth.bearer import Bearer
 
-CONNECT_TIMEOUT = 10
 MAX_REDIRECTS = 3
-# Below the 5 s after which Node and uvicorn close an idle connection: a call written to one that is
-# just closing could not be sent again.
-KEEP_ALIVE = 4
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
@@ -36,6 +31,8 @@ def broken(error: Exception) -> OutcomeUnknown:
 
 
 class HttpClient:
+    """Owns the connections to one upstream's origin, and adds its headers and its sign-in to each request."""
+
     def __init__(
         self,
         name: str,
@@ -53,18 +50,12 @@ class HttpClient:
 
     def _open(self) -> aiohttp.ClientSession:
         self._read_ca_file()
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE),
-            headers={"User-Agent": f"toolway/{__version__}"},
-            proxy=proxy_for(self._settings, self.url),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
-        )
+        self._session = open_session(self.url, self._settings.proxy)
         return self._session
 
     def _read_ca_file(self) -> None:
         if self._settings.ca_file:
-            self._trust = trust_for(self._settings)
+            self._trust = trust(self._settings.ca_file)
 
     async def _open_bearer(self) -> "Bearer":
         # The SDK takes most of a second to import, which would hold up every running call.
@@ -80,7 +71,7 @@ class HttpClient:
     async def request(
         self, method: str, headers: Mapping[str, str], body: bytes | None = None, url: URL | None = None
     ) -> aiohttp.ClientResponse:
-        """The response, which the caller releases."""
+        """Return the response, which the caller must release."""
         session, target = self._session or self._open(), url or self.url
         if self._settings.headers:  # Not as the session's own: aiohttp shows those to a proxy, in the clear.
             headers = {**self._settings.headers, **headers}

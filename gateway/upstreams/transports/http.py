@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from aiohttp import ClientResponse
 
+from gateway.network import read_body
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
 from gateway.protocol.codec import Json, MalformedJson, decode, encode
@@ -22,7 +23,7 @@ from gateway.protocol.framing import Events
 from gateway.protocol.messages import MESSAGE, Message
 from gateway.protocol.revisions import MODERN
 from gateway.tasks import Tasks
-from gateway.upstreams.transports.base import Pending, Transport
+from gateway.upstreams.transports.base import Pending, Receiver, Transport
 from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient, broken
 
 EVENT_STREAM = "text/event-stream"
@@ -49,20 +50,11 @@ def status_error(status: int) -> UpstreamError:
     return Unavailable(reason) if status < 500 else OutcomeUnknown(reason)
 
 
-async def _read_body(response: ClientResponse, limit: int) -> bytes:
-    chunks, size = [], 0
-    while not response.content.at_eof():
-        chunks.append(chunk := await response.content.readany())
-        if (size := size + len(chunk)) > limit:
-            raise _too_large(limit)
-    return b"".join(chunks)
-
-
 async def error_body(response: ClientResponse) -> bytes:
     """The status has said what happened, so a body that cannot be had is no further failure."""
     try:
-        return await _read_body(response, _MAX_ERROR_BYTES)
-    except (OutcomeUnknown, *NETWORK_ERRORS):
+        return await read_body(response.content, _MAX_ERROR_BYTES) or b""
+    except NETWORK_ERRORS:
         return b""
 
 
@@ -74,10 +66,12 @@ async def linger(response: ClientResponse) -> None:
 
 
 class HttpTransport(Transport):
+    """Sends each message as a POST, and reads the reply from its response. It owns a legacy session's id."""
+
     has_streams = True
 
-    def __init__(self, client: HttpClient, limit: int) -> None:
-        self._client, self._limit = client, limit
+    def __init__(self, client: HttpClient, limit: int, receiver: Receiver) -> None:
+        self._client, self._limit, self._receiver = client, limit, receiver
         self._own_stream = Events(limit)
         self._tasks = Tasks()
 
@@ -105,7 +99,9 @@ class HttpTransport(Transport):
                 streaming, response = response, None  # type: ignore[assignment]
                 await self._read_reply(streaming, pending)
             else:
-                self.receiver.receive(await _read_body(response, self._limit), pending)
+                if (body := await read_body(response.content, self._limit)) is None:
+                    raise _too_large(self._limit)
+                self._receiver.receive(body, pending)
                 if not pending.reply.done():
                     raise OutcomeUnknown(
                         f"its answer (HTTP {response.status}) is not an MCP reply; check its `url`"
@@ -173,7 +169,7 @@ class HttpTransport(Transport):
             while chunk := await response.content.readany():
                 for event in events.feed(chunk):
                     if event.name == "message":
-                        self.receiver.receive(event.data, pending)
+                        self._receiver.receive(event.data, pending)
                     elif event.name == "endpoint" and not self.version:
                         raise Rejected("it speaks the old HTTP+SSE transport")
                 if pending and pending.reply.done():

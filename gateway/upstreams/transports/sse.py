@@ -10,7 +10,7 @@ from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import Rejected, Unavailable, UpstreamError
 from gateway.protocol.framing import Events
 from gateway.tasks import Tasks
-from gateway.upstreams.transports.base import Pending, Transport
+from gateway.upstreams.transports.base import Pending, Receiver, Transport
 from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient
 from gateway.upstreams.transports.http import (
     EVENT_STREAM,
@@ -26,8 +26,10 @@ ENDPOINT_TIMEOUT = 10
 
 
 class SseTransport(Transport):
-    def __init__(self, client: HttpClient, limit: int) -> None:
-        self._client, self._limit = client, limit
+    """Owns the one stream on which everything arrives. The session lasts as long as that stream."""
+
+    def __init__(self, client: HttpClient, limit: int, receiver: Receiver) -> None:
+        self._client, self._limit, self._receiver = client, limit, receiver
         self._endpoint: URL | None = None
         self._settled = asyncio.Event()
         self._failure: UpstreamError = Rejected("its stream named no endpoint; check its `url`")
@@ -51,7 +53,7 @@ class SseTransport(Transport):
             while chunk := await response.content.readany():
                 for event in events.feed(chunk):
                     if event.name == "message":
-                        self.receiver.receive(event.data)
+                        self._receiver.receive(event.data)
                     elif event.name == "endpoint":
                         self._endpoint = self._client.same_origin(
                             event.data.decode(errors="replace"), response.url
@@ -64,7 +66,7 @@ class SseTransport(Transport):
         finally:
             response.close()
             self._settled.set()
-            self.receiver.lost("its stream ended")
+            self._receiver.lost("its stream ended")
 
     async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
         response = await self._client.request(

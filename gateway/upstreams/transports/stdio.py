@@ -17,8 +17,7 @@ from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import Unavailable
 from gateway.protocol.framing import Lines
 from gateway.telemetry.redaction import redact
-from gateway.upstreams.transports.base import Pending, Transport
-from gateway.upstreams.transports.watchdog import watchdog
+from gateway.upstreams.transports.base import Pending, Receiver, Transport
 
 log = structlog.get_logger()
 
@@ -37,6 +36,11 @@ _INHERITED = re.compile(
     re.IGNORECASE,
 )
 
+_WATCHDOG_SCRIPT = """
+while read -r line; do groups=$line; done
+[ -z "$groups" ] || { kill -s TERM -- $groups; sleep 2; kill -s KILL -- $groups; }
+"""
+
 
 def _environment(settings: UpstreamSettings) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
@@ -46,9 +50,51 @@ def _environment(settings: UpstreamSettings) -> dict[str, str]:
     return environment
 
 
+class _Watchdog:
+    """Stops the children if the gateway is killed and cannot.
+
+    One shell reads the current process groups from a pipe. The pipe closes when this process ends, in
+    whatever way, and the shell then signals the groups that it last read.
+    """
+
+    def __init__(self) -> None:
+        self._groups: set[int] = set()
+
+    def watch(self, group: int) -> None:
+        if not self._groups:
+            reading, self._pipe = os.pipe()
+            streams = [
+                (os.POSIX_SPAWN_DUP2, reading, 0),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
+            ]
+            command = ["toolway-watchdog", "-c", _WATCHDOG_SCRIPT]
+            self._pid = os.posix_spawn("/bin/sh", command, {}, file_actions=streams, setpgroup=0)
+            os.close(reading)
+        self._groups.add(group)
+        self._tell()
+
+    def forget(self, group: int) -> None:
+        self._groups.discard(group)
+        self._tell()
+        if not self._groups:
+            os.close(self._pipe)
+            with suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+
+    def _tell(self) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._pipe, " ".join(f"-{group}" for group in self._groups).encode() + b"\n")
+
+
+watchdog = _Watchdog()
+
+
 class StdioTransport(Transport, asyncio.SubprocessProtocol):
-    def __init__(self, name: str, settings: UpstreamSettings) -> None:
-        self._name, self._settings = name, settings
+    """Owns one child process from its start to its end, together with every process that the child starts."""
+
+    def __init__(self, name: str, settings: UpstreamSettings, receiver: Receiver) -> None:
+        self._name, self._settings, self._receiver = name, settings, receiver
         self._lines = Lines(settings.max_message_bytes)
         self._stderr = b""
         self._starting: asyncio.Task[object] | None = None
@@ -103,7 +149,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._unsent += one_line(message), b"\n"
 
     def _flush(self) -> None:
-        """Waking the child is the dearest part of a call, so one turn's messages share one write."""
+        """Waking the child is the costliest part of a call, so one turn's messages share one write."""
         unsent, self._unsent = self._unsent, []
         if not self._stdin.is_closing():
             self._stdin.write(b"".join(unsent))
@@ -113,7 +159,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             noise = 0
             for line in self._lines.feed(data):
                 if b"{" in line:
-                    self.receiver.receive(line)
+                    self._receiver.receive(line)
                 else:  # Counted and no more, so that a flood of plain text holds nobody up.
                     noise += len(line)
             if noise:
@@ -133,7 +179,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._report_end(after=0.02)  # Its last output may still be in the pipes.
 
     def _report_end(self, after: float) -> None:
-        self._loop.call_later(after, lambda: self.receiver.lost(self._why_it_ended()))
+        self._loop.call_later(after, lambda: self._receiver.lost(self._why_it_ended()))
 
     def _why_it_ended(self) -> str:
         code = self._process.get_returncode() if self._process else None
