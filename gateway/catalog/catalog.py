@@ -18,7 +18,10 @@ _MAX_LOGGED = 20
 
 
 class Catalog:
-    """What a caller may not use is simply absent, so nothing built on this can tell it from the unknown."""
+    """Holds the tools, prompts and resources that one policy permits on one endpoint.
+
+    What a caller may not use is absent, so listing, search and calls all treat it as unknown.
+    """
 
     def __init__(self, listings: Sequence[Listing], keeps: Callable[[Tool], bool], permits: Permits) -> None:
         self.listings = listings

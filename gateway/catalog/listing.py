@@ -1,4 +1,4 @@
-"""One source's tools, prompts and resources, filtered and named as its settings say."""
+"""One instance's tools, prompts and resources, filtered and named as its settings say."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,6 +39,8 @@ class Item:
 
 @dataclass(frozen=True, slots=True)
 class Withheld:
+    """A tool that is not published, because it is malformed or differs from its pin."""
+
     name: str
     reason: str
     pinned: bool = False
@@ -46,6 +48,8 @@ class Withheld:
 
 @dataclass(eq=False)
 class Listing:
+    """What one instance publishes. A change makes a new listing, so caches may key on its identity."""
+
     upstream: str
     prefix: str
     description: str
@@ -63,18 +67,18 @@ class Listing:
 
 
 def build_listing(
-    upstream: str, prefix: str, settings: UpstreamSettings, offer: RawListing, pins: UpstreamPins | None
+    upstream: str, prefix: str, settings: UpstreamSettings, raw_listing: RawListing, pins: UpstreamPins | None
 ) -> Listing:
-    listing = Listing(upstream, prefix, settings.description, offer)
-    # They speak of tools that the model can see, and no pin covers them.
+    listing = Listing(upstream, prefix, settings.description, raw_listing)
+    # Instructions name tools, so they pass only if all are exposed. No pin could vouch for their text.
     if "*" in settings.expose and pins is None:
-        listing.instructions = offer.instructions
-    for raw in dict.fromkeys(map(bytes, offer.tools)):  # Pages may overlap.
+        listing.instructions = raw_listing.instructions
+    for raw in dict.fromkeys(map(bytes, raw_listing.tools)):  # Pages may overlap.
         _add_tool(listing, settings, raw, pins)
-    prompts = _items(upstream, offer.prompts, "name")
+    prompts = _items(upstream, raw_listing.prompts, "name")
     listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
-    listing.resources = list(_items(upstream, offer.resources, "uri"))
-    listing.templates = list(_items(upstream, offer.templates, "uriTemplate"))
+    listing.resources = list(_items(upstream, raw_listing.resources, "uri"))
+    listing.templates = list(_items(upstream, raw_listing.templates, "uriTemplate"))
     return listing
 
 
@@ -115,6 +119,6 @@ def _items(upstream: str, raws: list[Raw], key: str) -> Iterator[Item]:
             yield Item(upstream, original, label, fields)
 
 
-def definitions(offer: RawListing) -> dict[str, Json]:
+def definitions(raw_listing: RawListing) -> dict[str, Json]:
     """Each tool as the upstream defines it, which is what a pin records."""
-    return {name: parse(raw) for raw in offer.tools if (name := _named(raw, "name")[1])}
+    return {name: parse(raw) for raw in raw_listing.tools if (name := _named(raw, "name")[1])}

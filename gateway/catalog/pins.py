@@ -19,6 +19,8 @@ _CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted").encod
 
 
 class _PinFile(msgspec.Struct):
+    """The stored form of ``pins.json``."""
+
     version: Literal[1]
     upstreams: Pins
 

@@ -19,6 +19,8 @@ _EXPRESSION = re.compile(r"\{[^{}]*\}")
 
 
 class Permits(Protocol):
+    """Says whether a policy lets its caller use the thing that has these names."""
+
     def __call__(self, upstream: str, *names: str, aliases: Sequence[str] = ()) -> bool: ...
 
 
@@ -41,6 +43,8 @@ def normalised(uri: str) -> str:
 
 
 class Resources:
+    """Holds the resources and templates of a catalog, and finds the upstream that a URI belongs to."""
+
     def __init__(self, listings: Sequence[Listing], permits: Permits) -> None:
         self._listings = [listing for listing in listings if listing.supports("resources")]
         self._permits = permits

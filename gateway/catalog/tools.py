@@ -30,6 +30,8 @@ _AS_IT_IS = ToolOverride.model_construct()
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Tool:
+    """A published tool: its names, its definition, and what the config says about calling it."""
+
     upstream: str
     original: str
     short_name: str  # The original, or what the config renames it to.

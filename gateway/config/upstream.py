@@ -49,11 +49,15 @@ def _variable_name(name: str) -> str:
 
 
 class ToolOverride(Settings):
+    """Replaces the name or the description of one tool."""
+
     name: Name | None = Field(None, description="A new name, which still takes the prefix.")
     description: str | None = Field(None, description="A new description.")
 
 
-class UpstreamSettings(Settings):
+class ConnectionSettings(Settings):
+    """What a process or session is started with. Changing any of these restarts the upstream."""
+
     command: str | None = Field(None, min_length=1, description="The program of a stdio server.")
     args: tuple[AsTyped, ...] = Field((), description="Its arguments.")
     cwd: LocalPath = Field(Path(), validate_default=True, description="Its working folder.")
@@ -74,7 +78,19 @@ class UpstreamSettings(Settings):
     oauth: OAuthSettings | None = Field(None, description="Sign in with OAuth; `true` takes the defaults.")
     identity: Literal["shared"] | None = Field(None, description="Let every caller act as whoever signed in.")
 
-    enabled: bool = Field(True, description="`false` keeps the entry but ignores it.")
+    protocol: Literal["auto", "legacy", "modern"] = Field("auto", description="The era to speak.")
+    roots: Literal["client"] | Strings = Field((), description="Folders to offer as roots, or `client`.")
+    timeout: Duration = Field(300, description="How long a call may stay silent.")
+    connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
+    refresh: Duration = Field(300, description="How often to list again without being told of a change.")
+    max_message_bytes: int = Field(64 * 2**20, ge=1024, description="The largest message to accept.")
+
+    stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
+
+
+class ListingSettings(Settings):
+    """What turns the tools that a server lists into those that are published."""
+
     description: str = Field("", description="What the model is told that this server offers.")
     prefix: Name | Literal[""] | None = Field(None, description="Put before its tools' and prompts' names.")
     include: Strings = Field(("*",), description="Globs of the tools to keep.")
@@ -85,19 +101,16 @@ class UpstreamSettings(Settings):
     tools: dict[str, ToolOverride] = Field({}, description="New names and descriptions, by original name.")
     check_arguments: bool = Field(True, description="Check a batch's arguments against the input schema.")
 
-    protocol: Literal["auto", "legacy", "modern"] = Field("auto", description="The era to speak.")
-    roots: Literal["client"] | Strings = Field((), description="Folders to offer as roots, or `client`.")
-    timeout: Duration = Field(300, description="How long a call may stay silent.")
-    connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
-    refresh: Duration = Field(300, description="How often to list again without being told of a change.")
-    max_message_bytes: int = Field(64 * 2**20, ge=1024, description="The largest message to accept.")
-    limits: Limits = Field(Limits(), description="Limits on all callers together.")
 
+class UpstreamSettings(ListingSettings, ConnectionSettings):
+    """One entry of `upstreams`. The settings declared here are read at each use, so they apply at once."""
+
+    enabled: bool = Field(True, description="`false` keeps the entry but ignores it.")
+    limits: Limits = Field(Limits(), description="Limits on all callers together.")
     isolation: Literal["caller", "shared"] = Field("caller", description="Who shares a process or session.")
     lazy: bool = Field(False, description="Stop it when idle; its tools stay searchable.")
     idle_timeout: Duration = Field(1800, description="When an unused process or session stops.")
     max_instances: int = Field(64, ge=1, description="The cap on callers and route values served at once.")
-    stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
 
     @field_validator("oauth", mode="before", json_schema_input_type=OAuthSettings | bool | None)
     @classmethod
@@ -144,6 +157,10 @@ class UpstreamSettings(Settings):
         if both := set(map(str.lower, self.headers)) & set(map(str.lower, self.forward_headers)):
             raise ValueError(f"a caller could replace the header {min(both)}; set it or forward it, not both")
         return self
+
+    def part(self, kind: type[ConnectionSettings | ListingSettings]) -> dict[str, Any]:
+        """The values of one group of settings, by name."""
+        return {name: getattr(self, name) for name in kind.model_fields}
 
     @cached_property
     def blanks(self) -> tuple[str, ...]:

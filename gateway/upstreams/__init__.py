@@ -1,6 +1,5 @@
-"""Reaching the upstreams. Knows nothing of endpoints or policy.
+"""Reaches the upstream servers. It knows nothing of endpoints or policy.
 
-From the bottom up: a **transport** moves messages, and a **link** pairs requests with replies on one.
-A **slot** keeps one link open for whoever shares it. A **source** has a listing and its slots, and the
-**pool** has each upstream's sources.
+The **pool** holds the **instances** of each upstream. An instance keeps one listing fresh, and hands
+calls to its **backend**, which speaks the server's protocol.
 """

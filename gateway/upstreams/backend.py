@@ -10,15 +10,23 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
 
 from gateway.catalog.listing import RawListing
+from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
+from gateway.protocol.errors import METHOD_NOT_FOUND, LimitReached, RpcError
 from gateway.protocol.headers import Marks
+from gateway.store import Store
 
 # The parameters with which a client resumes a request after it has answered the server's questions.
 RESUMING = ("requestState", "inputResponses")
+
+MAX_BACKOFF = 30.0
 
 OnUpdate = Callable[[Json], None]
 
@@ -58,11 +66,32 @@ class Subscription:
     cancel: Callable[[], None]
 
 
+class Host(Protocol):
+    """What a backend may read of the instance that it serves, and what it may report to it."""
+
+    name: str
+    key: tuple[str, ...]  # The route and caller values that tell it from the upstream's other instances.
+    settings: UpstreamSettings  # A reload may replace these, so read them at each use.
+    owner: str  # The id of the one caller that the instance serves, or "" if it serves many.
+    isolates_callers: bool  # Whether it serves many callers who must not meet each other's state.
+    closed: bool
+    store: Store
+    state_dir: Path
+    resets: dict[tuple[object, str], None]
+
+    def listing_changed(self) -> None:
+        """Have the upstream listed again soon."""
+
+    def went_down(self, reason: str) -> None:
+        """Show the upstream as down until it has been listed again."""
+
+
 class Backend(ABC):
     """Speaks one protocol to one instance of an upstream. Its constructor does no I/O and cannot fail.
 
     Its errors are those of ``protocol/errors.py``: ``Unavailable`` if a request cannot have run,
-    and ``OutcomeUnknown`` if it may have.
+    and ``OutcomeUnknown`` if it may have. The members after ``close`` matter only to a backend
+    that holds processes or sessions.
     """
 
     @abstractmethod
@@ -80,3 +109,38 @@ class Backend(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Release every process, connection and task."""
+
+    @property
+    def version(self) -> str | None:
+        """The revision of the protocol that the server speaks, once that is known."""
+        return None
+
+    @property
+    def open_connections(self) -> int:
+        return 0
+
+    @property
+    def watching(self) -> bool:
+        """Whether any subscription is open."""
+        return False
+
+    def has_state_to_lose(self, ready: bool) -> bool:
+        """Whether closing could cost a caller their state. ``ready`` says that the server is up."""
+        return False
+
+    def stop_idle(self, since: float, *, everything: bool) -> None:  # noqa: B027
+        """Stop what has not been used ``since`` then: single callers' connections, or ``everything``."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Stop the connections that have no call running, because the instance has been replaced."""
+
+
+def until_it_works(on_failure: Callable[[RetryCallState], None] | None = None) -> AsyncRetrying:
+    """The one retry policy, for work that is safe to repeat: capped back-off with jitter, without end."""
+    wait = wait_exponential_jitter(multiplier=0.25, max=MAX_BACKOFF, jitter=0.25)
+    return AsyncRetrying(wait=wait, before_sleep=on_failure)
+
+
+def at_capacity(name: str, settings: UpstreamSettings) -> LimitReached:
+    what = f"The server [{name}] already serves {settings.max_instances} callers or routes (`max_instances`)."
+    return LimitReached(what, min(round(settings.idle_timeout) or 1, 60))

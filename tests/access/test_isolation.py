@@ -119,7 +119,14 @@ async def test_at_the_cap_a_newcomer_is_refused_until_someone_goes_idle(team, up
 
     await reconfigure(gateway, {**settings, "idle_timeout": "50ms"})
     await eventually(
-        lambda: not any(s.live for each in gateway.gateway.pool.instances() for s in each.slots if s.owner)
+        lambda: (
+            not any(
+                s.live
+                for each in gateway.gateway.pool.instances()
+                for s in each.backend.connections
+                if s.owner
+            )
+        )
     )
     await reconfigure(gateway, settings)
     assert await carol.run("up__recall") == "nothing"

@@ -25,7 +25,7 @@ async def token_sent(client):
 
 async def test_a_running_gateway_asks_for_a_login_and_picks_it_up(site, attentive, monkeypatch):
     # Only noticing the sign-in can bring the upstream back.
-    monkeypatch.setattr("gateway.upstreams.mcp.changes.wait_exponential_jitter", lambda **_: wait_fixed(3600))
+    monkeypatch.setattr("gateway.upstreams.backend.wait_exponential_jitter", lambda **_: wait_fixed(3600))
     served = await site.start()
     client, (source,) = await served.client(), served.gateway.pool.instances()
     assert source.failure == "it needs a sign-in; run `toolway login up`"

@@ -25,7 +25,7 @@ def error(code, request_id=None, status=200, **fields):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(handshake, "PROBE_PATIENCE", 0.05)
+    monkeypatch.setattr(handshake, "PROBE_TIMEOUT", 0.05)
 
 
 PROBE_ANSWERS = {

@@ -7,8 +7,8 @@ import time
 import pytest
 from aiohttp import web
 
-from gateway.upstreams import lister
-from gateway.upstreams.mcp import changes
+from gateway.upstreams import instance
+from gateway.upstreams.mcp import listing as mcp_listing
 from tests.support.client import listening
 from tests.support.mock import HANG_UP, Failure, tool
 from tests.support.running import eventually
@@ -34,7 +34,7 @@ async def test_pages_are_followed(front, upstream, era, last_cursor):
 
 
 async def test_pages_without_end_are_given_up(front, upstream, monkeypatch):
-    monkeypatch.setattr(changes, "MAX_PAGES", 5)
+    monkeypatch.setattr(mcp_listing, "MAX_PAGES", 5)
     numbers = itertools.count()
 
     async def endless(params, emit):
@@ -67,7 +67,7 @@ async def test_an_unannounced_tool_appears_at_the_next_poll(front, upstream, era
 async def test_a_server_that_announces_on_every_list_is_listed_ever_more_rarely(
     front, upstream, changing, monkeypatch
 ):
-    monkeypatch.setattr(lister, "MIN_PAUSE", 0.01)
+    monkeypatch.setattr(instance, "MIN_PAUSE", 0.01)
     times = []
 
     async def noisy(params, emit):

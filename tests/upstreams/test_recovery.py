@@ -8,7 +8,8 @@ import socket
 import pytest
 from aiohttp import web
 
-from gateway.upstreams.mcp import changes, link
+from gateway.upstreams import backend
+from gateway.upstreams.mcp import link
 from tests.support import mock
 from tests.support.client import LEGACY, MODERN, RpcFailure, text_of
 from tests.support.running import eventually, free_port
@@ -163,7 +164,7 @@ async def test_the_retry_policy_never_gives_up_and_caps_its_pause():
             raise OSError
         return "up"
 
-    assert await changes.until_it_works().copy(sleep=sleep)(flaky) == "up"
+    assert await backend.until_it_works().copy(sleep=sleep)(flaky) == "up"
     assert pauses[0] <= 0.5
     assert max(pauses) == pauses[-1] == 30
 
@@ -198,8 +199,7 @@ async def test_a_frozen_process_is_replaced_even_while_calls_keep_coming(short_g
     up = await front("stdio-legacy", **options)
     frozen = (await up.json("whoami"))["pid"]
     # Shortened only now, so that a slow machine has had its time to start the process.
-    for slot in up.source.slots:
-        slot.link.settings = slot.link.settings.model_copy(update={"timeout": 0.1, "connect_timeout": 0.2})
+    up.source.settings = up.source.settings.model_copy(update={"timeout": 0.1, "connect_timeout": 0.2})
     os.kill(frozen, signal.SIGSTOP)
 
     async def until_answered():
@@ -255,4 +255,4 @@ async def test_cancelling_a_batch_cancels_its_running_call_and_frees_its_place(f
     await asyncio.wait([batch])
     await eventually(lambda: cancelled(up))
     assert [name for name in (await up.json("history"))["ran"] if name != "history"] == ["echo", "hold"]
-    assert not any(slot.busy for slot in up.source.slots)
+    assert not any(each.busy for each in up.source.backend.connections)

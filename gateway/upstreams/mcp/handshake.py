@@ -1,12 +1,14 @@
-"""Opening a link: finding out which era the upstream speaks, and agreeing on it."""
+"""Finds out which transport and which era an upstream speaks, and agrees on them."""
 
 import asyncio
 from contextlib import suppress
+from typing import NamedTuple
 
+from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import errors, messages
 from gateway.protocol.codec import Json, MalformedJson, value_of
 from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError, Unavailable, UpstreamError
-from gateway.protocol.messages import IDENTIFICATION, list_in, object_in
+from gateway.protocol.messages import IDENTIFICATION, list_in
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.questions import declared_capabilities
@@ -14,23 +16,51 @@ from gateway.upstreams.mcp.requests import modern_meta
 from gateway.upstreams.transports.base import NO_HEADERS
 
 # Some legacy servers never answer a method that they do not know.
-PROBE_PATIENCE = 3.0
+PROBE_TIMEOUT = 3.0
+
+
+class Attempt(NamedTuple):
+    """One way to open a link, and the names of the attempts that follow if it fails."""
+
+    probe: bool = False  # Send ``server/discover``, which only a modern server answers.
+    initialize: bool = True  # Send ``initialize``, unless the probe has found a modern server.
+    old_transport: bool = False  # Use HTTP+SSE, and not stdio or Streamable HTTP.
+    if_rejected: str | None = None
+    if_probe_failed: str | None = None
+
+
+# Each attempt has a process or session of its own. Any failure that a row does not name is final.
+ATTEMPTS = {
+    # Nothing is known about the server. Some legacy servers crash on a method that they do not know.
+    "unknown": Attempt(probe=True, if_rejected="sse", if_probe_failed="legacy"),
+    # It was legacy last time, which saves the probe. If it refuses now, it may have been upgraded.
+    "was legacy": Attempt(if_rejected="unknown"),
+    # The config says `protocol: legacy`, or the probe failed.
+    "legacy": Attempt(if_rejected="sse"),
+    # The config says `protocol: modern`.
+    "modern": Attempt(probe=True, initialize=False),
+    # The config says `transport: sse`, or it names no transport and an HTTP server refused the POST.
+    "sse": Attempt(old_transport=True),
+    # A modern HTTP server is asked for a session on behalf of a legacy client.
+    "legacy too": Attempt(),
+}
+
+
+def first_attempt(settings: UpstreamSettings, was_legacy: bool) -> str:
+    if settings.transport == "sse":
+        return "sse"
+    if settings.protocol != "auto":
+        return settings.protocol
+    return "was legacy" if was_legacy else "unknown"
 
 
 class ProbeFailed(Unavailable):
     """The probe itself may be what broke the link, so a new one should begin with ``initialize``."""
 
 
-def agree(link: Link, version: str, result: Json) -> None:
-    link.version = link.transport.version = version
-    link.capabilities = object_in(result, "capabilities")
-    instructions = value_of(result.get("instructions"))
-    link.instructions = instructions if isinstance(instructions, str) else ""
-
-
 async def _probe(link: Link, *, retried: bool = False) -> Json | RpcError:
     try:
-        result = await link.request("server/discover", {"_meta": modern_meta(link.settings, None)})
+        result = await link.request("server/discover", {"_meta": modern_meta(link.host.settings, None)})
         if MODERN in list_in(result, "supportedVersions"):
             return result
     except RpcError as error:
@@ -48,11 +78,11 @@ async def discover(link: Link) -> None:
         raise outcome
     if isinstance(outcome, RpcError):
         raise Rejected(f"it does not speak {MODERN}: {outcome.message}")
-    agree(link, MODERN, outcome)
+    link.agree(MODERN, outcome)
 
 
 async def initialize(link: Link) -> None:
-    capabilities = declared_capabilities(link.settings)
+    capabilities = declared_capabilities(link.host.settings)
     params = {"protocolVersion": LEGACY[0], "capabilities": capabilities, "clientInfo": IDENTIFICATION}
     try:
         result = await link.request("initialize", params)
@@ -63,28 +93,26 @@ async def initialize(link: Link) -> None:
     version = value_of(result.get("protocolVersion"))
     if version not in LEGACY:
         raise Unavailable(f"it speaks an unknown protocol version, {str(version)[:40]}")
-    agree(link, version, result)
+    link.agree(version, result)
     await link.transport.send(messages.notification("notifications/initialized", {}), NO_HEADERS, None)
 
 
-async def speaks_modern(link: Link) -> bool:
-    """Probe the upstream. If it turns out not to be modern, the link may already be initialized."""
-    probe = link.tasks.spawn(_probe(link))
+async def probe(link: Link) -> None:
+    """Agree on the modern era if the server speaks it. If ``link.version`` stays empty, it is legacy."""
+    probing = link.tasks.spawn(_probe(link))
     try:
-        if not (await asyncio.wait([probe], timeout=PROBE_PATIENCE))[0]:
+        if not (await asyncio.wait([probing], timeout=PROBE_TIMEOUT))[0]:
             # It is silent, or slow to start. If slow, it will answer the probe and refuse this.
             try:
                 with suppress(Rejected):
-                    await initialize(link)
-                    return False
+                    return await initialize(link)
             except OutcomeUnknown as error:
                 raise ProbeFailed(error.message) from None
-            if not probe.done():
-                await discover(link)
-                return True
-        outcome = probe.result()
+            if not probing.done():
+                return await discover(link)
+        outcome = probing.result()
     finally:
-        probe.cancel()
+        probing.cancel()
     if isinstance(outcome, OutcomeUnknown):
         raise ProbeFailed(outcome.message)
     if isinstance(outcome, Unavailable) and not isinstance(outcome, Rejected):
@@ -92,6 +120,5 @@ async def speaks_modern(link: Link) -> bool:
     if isinstance(outcome, RpcError):
         if outcome.code == errors.MISSING_CAPABILITY:
             raise Unavailable(f"it refused `server/discover`: {outcome.message}")
-        return False
-    agree(link, MODERN, outcome)
-    return True
+        return None
+    return link.agree(MODERN, outcome)

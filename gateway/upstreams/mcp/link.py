@@ -1,4 +1,4 @@
-"""One live connection to an upstream: pairs requests with replies, and sends all else where it belongs."""
+"""JSON-RPC on one process or session: pairs requests with replies, and routes all other messages."""
 
 import asyncio
 import itertools
@@ -10,16 +10,15 @@ from contextlib import suppress
 import structlog
 from msgspec import Raw
 
-from gateway.alarms import Alarms
-from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import errors, messages
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, MalformedJson, decode_leniently, decoder, deeper_than
+from gateway.protocol.codec import Json, MalformedJson, decode_leniently, decoder, deeper_than, value_of
 from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError
 from gateway.protocol.framing import Oversized
-from gateway.protocol.messages import MAX_DEPTH, MESSAGE, Message, RequestId, object_in
+from gateway.protocol.messages import LOG_LEVELS, MAX_DEPTH, MESSAGE, Message, RequestId, object_in
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
+from gateway.upstreams.backend import Host
 from gateway.upstreams.mcp.questions import OpenQuestions
 from gateway.upstreams.transports.base import NO_HEADERS, MakeTransport, OnProgress, Pending
 
@@ -34,37 +33,55 @@ _ARRAY_START = re.compile(rb"\s*\[\s*\{")
 
 
 class Link:
+    """Owns one transport, the terms agreed on it, and the requests that wait for replies.
+
+    A link is used once. After ``retire``, ``reject`` or ``lost`` it takes no further request, and its
+    connection makes a new one. Only the link's own methods change its state.
+    """
+
     def __init__(
-        self, name: str, settings: UpstreamSettings, make: MakeTransport, on_change: Callable[[], None]
+        self, host: Host, make_transport: MakeTransport, on_change: Callable[[str, Json], None]
     ) -> None:
-        self.name, self.settings, self.on_change = name, settings, on_change
-        self.transport = make(self)
+        """``on_change`` is given each notification that a list or a resource has changed."""
+        self.host, self._on_change = host, on_change
         self.version = self.instructions = ""
+        self.modern = False
         self.capabilities: Json = {}
-        self.log_level: str | None = None
         self.shared = False  # Whether other replicas use the same session.
-        self.tell_replicas: Callable[[str, Json], None] = lambda method, params: None
         self.silent = False  # A call timed out, and no message has come since.
-        self.watchers: dict[str, Callable[[Json], None]] = {}
         self.failure: str | None = None
         self.rejected = False
         self.ended = asyncio.Event()
         self.tasks, self._cancellations = Tasks(), Tasks()
-        self.questions = OpenQuestions(settings, self.tasks, self.post, self._restart_timer)
+        self.questions = OpenQuestions(host, self.tasks, self.post, self._count_question)
+        self._log_level: str | None = None
         self._loop = asyncio.get_running_loop()
-        self._alarms = Alarms()
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
+        self.transport = make_transport(self)
 
-    @property
-    def modern(self) -> bool:
-        return self.version == MODERN
+    def agree(self, version: str, greeting: Json) -> None:
+        """Record the outcome of the handshake."""
+        self.version = self.transport.version = version
+        self.modern = version == MODERN
+        self.capabilities = object_in(greeting, "capabilities")
+        instructions = value_of(greeting.get("instructions"))
+        self.instructions = instructions if isinstance(instructions, str) else ""
 
-    def share(self) -> None:
-        """Other replicas number their requests in this session too, so start far from them."""
-        self.shared = True
-        self._ids = itertools.count(secrets.randbelow(2**52))
+    def share(self, session: str | None) -> None:
+        """Use a session together with other replicas, or with None, stop using it."""
+        self.transport.session, self.shared = session, session is not None
+        self._ids = itertools.count(secrets.randbelow(2**52))  # The replicas' request ids must not collide.
+
+    async def lower_log_level(self, caller: Caller, wanted: str) -> None:
+        """A legacy session has one level, the lowest that anyone wants. ``Caller.relay`` filters the rest."""
+        level = "debug" if self.shared else wanted  # Other replicas set it too.
+        low_enough = LOG_LEVELS[: LOG_LEVELS.index(level) + 1]
+        if "logging" in self.capabilities and self._log_level not in low_enough:
+            self._log_level = level
+            with suppress(RpcError):
+                await self.request("logging/setLevel", {"level": level}, caller)
 
     async def request(
         self,
@@ -75,7 +92,10 @@ class Link:
         headers: Mapping[str, str] = NO_HEADERS,
         on_acknowledged: Callable[[], None] | None = None,
     ) -> Json:
-        """Only a caller's request has a timeout here. It is cancelled upstream when its task is."""
+        """Send a request and wait for its result. Cancelling the task cancels the request upstream.
+
+        Only a request with a ``caller`` times out here; the gateway's own set their own limits.
+        """
         if self.failure:
             raise Rejected(self.failure)
         request_id = next(self._ids)
@@ -99,7 +119,8 @@ class Link:
             outcome = OutcomeUnknown(self._why_it_timed_out(caller))
         finally:
             del self._pending[request_id]
-            self._alarms.clear(pending.time_out)
+            if pending.timer:
+                pending.timer.cancel()
             if pending.questions:
                 self.questions.drop(pending)
         if not isinstance(outcome, RpcError):
@@ -116,21 +137,30 @@ class Link:
         raise outcome
 
     def _seconds_left(self, caller: Caller) -> float:
-        """Of the whole request."""
-        return caller.started + max(MAX_REQUEST_SECONDS, self.settings.timeout) - self._loop.time()
+        """How long the client's whole request, which may be a batch, can still run."""
+        return caller.started + max(MAX_REQUEST_SECONDS, self.host.settings.timeout) - self._loop.time()
 
     def _why_it_timed_out(self, caller: Caller) -> str:
         if self._seconds_left(caller) <= 0.01:
-            return f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.settings.timeout):g} s"
-        return f"it timed out after {self.settings.timeout:g} s of silence"
+            return (
+                f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.host.settings.timeout):g} s"
+            )
+        return f"it timed out after {self.host.settings.timeout:g} s of silence"
 
     def _restart_timer(self, pending: Pending) -> None:
-        if pending.questions:
-            self._alarms.clear(pending.time_out)
-        elif pending.caller and pending.id in self._pending and not pending.timed_out:
-            self._alarms.set(pending.time_out, min(self.settings.timeout, self._seconds_left(pending.caller)))
+        """Time the server's silence. The time that a user takes to answer a question does not count."""
+        if pending.timer:
+            pending.timer.cancel()
+        if pending.caller and pending.id in self._pending and not (pending.questions or pending.timed_out):
+            seconds = min(self.host.settings.timeout, self._seconds_left(pending.caller))
+            pending.timer = self._loop.call_later(seconds, _time_out, pending)
+
+    def _count_question(self, pending: Pending, change: int) -> None:
+        pending.questions += change
+        self._restart_timer(pending)
 
     def _abandon(self, pending: Pending) -> None:
+        """Tell the server to stop a request, and remember that it may still send messages about it."""
         if caller := pending.caller:
             self._abandoned.pop(who := (caller.context.identity.id, caller.session), None)
             self._abandoned[who] = self._loop.time()
@@ -149,7 +179,7 @@ class Link:
 
     def receive(self, data: bytes, during: Pending | None = None) -> None:
         if type(data) is Oversized:
-            why = f"it is larger than `max_message_bytes` ({self.settings.max_message_bytes})"
+            why = f"it is larger than `max_message_bytes` ({self.host.settings.max_message_bytes})"
             return self._unreadable(data, during, why)
         try:
             message = decode_leniently(data, MESSAGE, nan_as_null=True)
@@ -165,7 +195,9 @@ class Link:
         elif message.id is None:
             self._on_notification(message.method, message.params or {}, during)
         else:
-            self.questions.take(message.id, message.method, message.params or {}, during or self._only_call())
+            call = during or self._only_call()
+            if not self.questions.take(message.id, message.method, message.params or {}, call) and call:
+                _settle(call, OutcomeUnknown("it asked too many questions at once, or two under one id"))
         return None
 
     def _unreadable(self, data: bytes, during: Pending | None, why: str) -> None:
@@ -178,20 +210,20 @@ class Link:
                 return
         pending = during if during and oversized else self._pending.get(messages.salvage_id(data))
         if pending and during in (None, pending):
-            pending.settle(OutcomeUnknown(f"its answer cannot be read: {why}"))
+            _settle(pending, OutcomeUnknown(f"its answer cannot be read: {why}"))
         elif data.strip():
-            log.debug("upstream.noise", upstream=self.name, bytes=len(data))
+            log.debug("upstream.noise", upstream=self.host.name, bytes=len(data))
 
     def _on_reply(self, message: Message, during: Pending | None) -> None:
         pending = during if message.id is None and message.error else self._pending.get(message.id)
         if pending is None or (during and during is not pending):
             return
         if message.error is not None:
-            pending.settle(RpcError.of(message.error))
+            _settle(pending, RpcError.of(message.error))
         elif message.result is not None:
-            pending.settle(message.result)
+            _settle(pending, message.result)
         elif message.jsonrpc:
-            pending.settle(OutcomeUnknown("its answer has neither a result nor an error"))
+            _settle(pending, OutcomeUnknown("its answer has neither a result nor an error"))
 
     def _on_notification(self, method: str, params: Json, during: Pending | None) -> None:
         if method == messages.PROGRESS:
@@ -200,8 +232,7 @@ class Link:
                 self._restart_timer(pending)
                 pending.on_progress(params)
         elif method in messages.LIST_CHANGED.values() or method == messages.RESOURCE_UPDATED:
-            self.changed(method, params)
-            self.tell_replicas(method, params)
+            self._on_change(method, params)
         elif method == messages.ACKNOWLEDGED:
             pending = during or self._named(object_in(params, "_meta").get(messages.SUBSCRIPTION_KEY))
             if pending and pending.on_acknowledged:
@@ -211,16 +242,7 @@ class Link:
         elif (pending := during or self._only_call()) and pending.caller and not pending.reply.done():
             pending.caller.relay(method, params)
         else:
-            log.debug("upstream.notification", upstream=self.name, method=method[:100])
-
-    def changed(self, method: str, params: Json) -> None:
-        if method != messages.RESOURCE_UPDATED:
-            self.on_change()
-            return
-        uri = str(params.get("uri"))
-        for watched, on_update in self.watchers.items():
-            if uri == watched or uri.startswith(watched.rstrip("/") + "/"):
-                on_update(params)
+            log.debug("upstream.notification", upstream=self.host.name, method=method[:100])
 
     def _named(self, request_id: object) -> Pending | None:
         return self._pending.get(request_id) if type(request_id) is int else None
@@ -229,7 +251,7 @@ class Link:
         if isinstance(request_id, int | str) and not self.modern:
             self.questions.withdraw(request_id)
         elif (pending := self._named(request_id)) and pending.on_acknowledged:
-            pending.settle({})  # A modern server ends a subscription this way.
+            _settle(pending, {})  # A modern server ends a subscription this way.
 
     def _only_call(self) -> Pending | None:
         """The call that a message without a request's name must belong to, if that is certain."""
@@ -253,9 +275,10 @@ class Link:
         self.retire(reason)
 
     def lost(self, reason: str) -> None:
+        """Nothing more will arrive, so the outcome of every waiting request is unknown."""
         self.retire(reason)
         for pending in self._pending.values():
-            pending.settle(OutcomeUnknown(reason))
+            _settle(pending, OutcomeUnknown(reason))
 
     async def close(self) -> None:
         self.retire("it was stopped")
@@ -269,3 +292,13 @@ class Link:
             await self.transport.close()
         if not (self.shared or self.rejected):
             await self.transport.end_session()
+
+
+def _settle(pending: Pending, outcome: Json | RpcError) -> None:
+    if not pending.reply.done():
+        pending.reply.set_result(outcome)
+
+
+def _time_out(pending: Pending) -> None:
+    pending.timed_out = True
+    pending.task.cancel()

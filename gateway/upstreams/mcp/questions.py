@@ -8,10 +8,11 @@ from typing import Any
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import REFUSED, OutcomeUnknown, RpcError
-from gateway.protocol.messages import APPS_EXTENSION, RequestId, error_response, response
+from gateway.protocol.errors import REFUSED, RpcError
+from gateway.protocol.messages import APPS_EXTENSION, RequestId, error_response, notification, response
 from gateway.protocol.questions import LIST_ROOTS
 from gateway.tasks import Tasks
+from gateway.upstreams.backend import Host
 from gateway.upstreams.transports.base import Pending
 
 MAX_QUESTIONS = 100  # Open at once for one call, and for no call.
@@ -55,31 +56,30 @@ def _root(folder: Path, root: str) -> Json:
 
 
 class OpenQuestions:
-    """The requests that a legacy server has sent on one link, until each is answered."""
+    """Holds the requests that a legacy server has sent on one link, until each is answered."""
 
     def __init__(
         self,
-        settings: UpstreamSettings,
+        host: Host,
         tasks: Tasks,
         post: Callable[[Json], Coroutine[Any, Any, None]],
-        restart_timer: Callable[[Pending], None],
+        on_count: Callable[[Pending, int], None],
     ) -> None:
         self.wants_roots = False  # It asked for the client's roots when no client was calling.
-        self._settings, self._tasks, self._post, self._restart_timer = settings, tasks, post, restart_timer
+        self._host, self._tasks, self._post, self._on_count = host, tasks, post, on_count
         self._open: dict[RequestId, tuple[Pending | None, asyncio.Task[None]]] = {}
         self._of_no_call = 0
 
     def __bool__(self) -> bool:
         return bool(self._open)
 
-    def take(self, question_id: RequestId, method: str, params: Json, call: Pending | None) -> None:
+    def take(self, question_id: RequestId, method: str, params: Json, call: Pending | None) -> bool:
+        """Begin to answer a question. False means that its call has asked too much, and must fail."""
         # What the gateway answers by itself is no sign that the call is getting on.
-        if call and (call.caller is None or method == "ping" or answers_itself(self._settings, method)):
+        if call and (call.caller is None or method == "ping" or answers_itself(self._host.settings, method)):
             call = None
         if question_id in self._open or (call.questions if call else self._of_no_call) >= MAX_QUESTIONS:
-            if call:
-                call.settle(OutcomeUnknown("it asked too many questions at once, or two under one id"))
-            return
+            return call is None
         if method == LIST_ROOTS and call is None:
             self.wants_roots = True
 
@@ -91,20 +91,26 @@ class OpenQuestions:
         task.add_done_callback(finished)
         self._open[question_id] = (call, task)
         self._count(call, 1)
+        return True
 
     def _count(self, call: Pending | None, change: int) -> None:
         if call:
-            call.questions += change
-            self._restart_timer(call)
+            self._on_count(call, change)
         else:
             self._of_no_call += change
 
     async def _answer(self, question_id: RequestId, method: str, params: Json, caller: Caller | None) -> None:
         try:
-            reply = response(question_id, await answer_question(self._settings, method, params, caller))
+            reply = response(question_id, await answer_question(self._host.settings, method, params, caller))
         except RpcError as error:
             reply = error_response(question_id, error.body())
         await self._post(reply)
+
+    async def offer_roots(self, caller: Caller) -> None:
+        """Prompt a server that asked for roots between calls to ask again, now that a client can answer."""
+        if self._host.settings.roots == "client" and "roots" in caller.capabilities:
+            self.wants_roots = False
+            await self._post(notification("notifications/roots/list_changed", {}))
 
     def withdraw(self, question_id: RequestId) -> None:
         if question_id in self._open:

@@ -2,16 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import messages
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, value_of
-from gateway.protocol.errors import InvalidParams, OutcomeUnknown, RpcError, Unavailable
+from gateway.protocol.errors import InvalidParams, OutcomeUnknown, Unavailable
 from gateway.protocol.headers import PARAM, param_headers
-from gateway.protocol.messages import IDENTIFICATION, LOG_LEVELS, object_in
+from gateway.protocol.messages import IDENTIFICATION, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
 from gateway.upstreams.backend import RESUMING, Request
 from gateway.upstreams.mcp.link import Link
@@ -38,21 +37,31 @@ def modern_meta(settings: UpstreamSettings, caller: Caller | None) -> Json:
     return meta
 
 
+async def ask(link: Link, method: str, params: Json, on_open: Callable[[], None] | None = None) -> Json:
+    """Make a request of the gateway's own, on behalf of no caller."""
+    if link.modern:
+        params = {**params, "_meta": modern_meta(link.host.settings, None)}
+    return await link.request(method, params, on_acknowledged=on_open)
+
+
 async def send(link: Link, request: Request) -> Json:
+    """Run a request, and for a modern server each further round that its questions need."""
     caller, params, modern = request.caller, request.params, link.modern
     relays = modern and caller.modern and request.direct
     if not relays and ("requestState" in params or "inputResponses" in params):
         raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
-    headers = _headers(link, request) if link.settings.url else NO_HEADERS
+    headers = _headers(link, request) if link.host.settings.url else NO_HEADERS
     if not modern:
-        if caller.log_level or link.questions.wants_roots:
-            await _prepare_legacy(link, caller)
+        if caller.log_level:
+            await link.lower_log_level(caller, caller.log_level)
+        if link.questions.wants_roots:
+            await link.questions.offer_roots(caller)
         params = {**params, "_meta": {**params.get("_meta", {})}}
         result = await link.request(request.method, params, caller, request.on_progress, headers)
         result.pop("resultType", None)  # It means nothing in this era, but would to a modern client.
         return result
 
-    params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.settings, caller)}}
+    params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.host.settings, caller)}}
     for earlier_rounds in range(MAX_ROUNDS):
         try:
             result = await link.request(request.method, params, caller, request.on_progress, headers)
@@ -72,14 +81,14 @@ async def send(link: Link, request: Request) -> Json:
             raise OutcomeUnknown("it asked too many questions at once")
         # Another Toolway's handle would come back looking like one of ours.
         like_ours = str(value_of(result.get("requestState"))).startswith(messages.OWN_ID_PREFIX)
-        for_us = any(answers_itself(link.settings, each.get("method")) for each in questions.values())
+        for_us = any(answers_itself(link.host.settings, each.get("method")) for each in questions.values())
         if relays and not (like_ours or for_us):
             return {**result, "resultType": kind}
         params = {key: value for key, value in params.items() if key not in RESUMING}
         if "requestState" in result:
             params["requestState"] = result["requestState"]
         if questions:
-            params["inputResponses"] = await _answers(link.settings, questions, caller)
+            params["inputResponses"] = await _answers(link.host.settings, questions, caller)
     raise OutcomeUnknown(f"it was still asking questions after {MAX_ROUNDS} rounds")
 
 
@@ -101,30 +110,12 @@ async def _answers(settings: UpstreamSettings, questions: dict[str, Json], calle
 def _headers(link: Link, request: Request) -> Mapping[str, str]:
     """Built afresh: nothing of the caller's request goes on unless it is named here."""
     received = request.caller.context.headers or NO_HEADERS
-    headers = {name: received[name] for name in link.settings.forward_headers if name in received}
+    headers = {name: received[name] for name in link.host.settings.forward_headers if name in received}
     if link.modern and request.method == "tools/call":
         if request.direct and request.caller.modern:
-            for name in filter(
-                _IS_PARAM, received
-            ):  # Marks that the gateway does not know go on as they are.
+            for name in filter(_IS_PARAM, received):  # Marks that the gateway does not know pass unchanged.
                 if name.lower() not in map(str.lower, request.marks):
                     headers[name] = received[name]
         if request.marks:
             headers |= param_headers(request.marks, request.params.get("arguments"))
     return headers
-
-
-async def _prepare_legacy(link: Link, caller: Caller) -> None:
-    """A session has one log level, the lowest that anyone wants; ``Caller.relay`` filters the rest."""
-    level = caller.log_level and ("debug" if link.shared else caller.log_level)  # Other replicas set it too.
-    if (
-        level
-        and "logging" in link.capabilities
-        and link.log_level not in LOG_LEVELS[: LOG_LEVELS.index(level) + 1]
-    ):
-        link.log_level = level
-        with suppress(RpcError):
-            await link.request("logging/setLevel", {"level": level}, caller)
-    if link.questions.wants_roots and link.settings.roots == "client" and "roots" in caller.capabilities:
-        link.questions.wants_roots = False
-        await link.post(messages.notification("notifications/roots/list_changed", {}))

@@ -1,78 +1,95 @@
 """A legacy upstream session that all replicas use, so that a caller's state is the same on each."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
-from gateway.protocol.codec import Json, encode, parse
+from gateway.protocol.codec import Json, digest, encode, parse
 from gateway.protocol.errors import Rejected, RpcError, UpstreamError
-from gateway.store import Store, StoreError
-from gateway.store.bus import EVERYONE
-from gateway.upstreams.mcp.handshake import agree, initialize
+from gateway.store import StoreError
+from gateway.store.bus import EVERYONE, Topic
+from gateway.upstreams.backend import Host
+from gateway.upstreams.mcp.handshake import initialize
 from gateway.upstreams.mcp.link import Link
 
 RENEW_INTERVAL = 30.0
 RETRY_INTERVAL = 0.5
 
 
-async def join_session(link: Link, store: Store, key: str, stale: str | None) -> None:
-    """Adopt the stored session, unless it is the ``stale`` one; else start one and store it."""
-    with suppress(StoreError):  # Calls go on in a session of this replica's own until the store is back.
-        async with store.lock(key):
-            stored = parse(await store.get(key) or b"null")
-            if not (stored and stored["session"] != stale and await _adopt(link, stored)):
-                await initialize(link)
-                if link.transport.session:
-                    await _save(link, store, key)
-    if not link.version:
-        await initialize(link)
-    if link.transport.session:
-        link.share()
-        link.tasks.spawn(_keep(link, store, key))
-        link.tasks.spawn(_exchange_changes(link, store, key))
+class SharedSession:
+    """Keeps the id of one connection's session in the store, and passes its announcements between replicas.
+
+    A server announces a change on only one of a session's streams, so whoever hears it tells the others.
+    """
+
+    def __init__(self, host: Host, owner: str, on_change: Callable[[str, Json], None]) -> None:
+        self._host, self._store, self._on_change = host, host.store, on_change
+        self._key = f"upstream:{digest([host.name, host.settings.url, host.settings.headers, owner])}"
+        self._topic: Topic | None = None
+
+    async def join(self, link: Link, previous: Link | None) -> None:
+        """Adopt the stored session, unless the server has just rejected it; else start one and store it."""
+        stale = previous.transport.session if previous and previous.rejected else None
+        with suppress(StoreError):  # Calls go on in a session of this replica's own until the store is back.
+            async with self._store.lock(self._key):
+                stored = parse(await self._store.get(self._key) or b"null")
+                if not (stored and stored["session"] != stale and await _adopt(link, stored)):
+                    await initialize(link)
+                    if link.transport.session:
+                        await self._save(link)
+        if not link.version:
+            await initialize(link)
+        if link.transport.session:
+            link.share(link.transport.session)
+            link.tasks.spawn(self._keep(link))
+
+    def tell_replicas(self, method: str, params: Json) -> None:
+        if self._topic:
+            self._topic.post(EVERYONE, {"method": method, "params": params})
+
+    async def _save(self, link: Link) -> None:
+        agreed = {
+            "version": link.version,
+            "capabilities": link.capabilities,
+            "instructions": link.instructions,
+        }
+        record = encode({"session": link.transport.session, **agreed})
+        await self._store.put(self._key, record, self._host.settings.idle_timeout)
+
+    async def _keep(self, link: Link) -> None:
+        """Listen to the other replicas, and renew the stored record, for as long as the link lasts."""
+        topic = self._store.bus.topic(
+            self._key, lambda heard: self._on_change(heard["method"], heard["params"])
+        )
+        self._topic = topic
+        try:
+            while not link.failure:
+                pause = RETRY_INTERVAL
+                with suppress(StoreError):  # The store logs its own outages.
+                    async with self._store.lock(self._key):
+                        stored = await self._store.get(self._key)
+                        if stored and parse(stored)["session"] != link.transport.session:
+                            link.reject("another replica replaced its session")
+                        else:
+                            await self._save(link)
+                    pause = min(self._host.settings.idle_timeout / 3, RENEW_INTERVAL)
+                await asyncio.sleep(pause)
+        finally:
+            topic.close()
 
 
 async def _adopt(link: Link, stored: Json) -> bool:
     """Whether the upstream still knows the session. It may have restarted while no replica used it."""
-    link.transport.session = stored["session"]
-    agree(link, stored["version"], stored)
-    link.share()
+    link.agree(stored["version"], stored)
+    link.share(stored["session"])
     try:
         await link.request("ping", {})
     except Rejected:
-        link.transport.session, link.shared = None, False
-        agree(link, "", {})
+        link.share(None)
+        link.agree("", {})
         return False
     except UpstreamError:
         raise
     except RpcError:
         pass  # It has no `ping`, but it took the session.
     return True
-
-
-async def _save(link: Link, store: Store, key: str) -> None:
-    agreed = {"version": link.version, "capabilities": link.capabilities, "instructions": link.instructions}
-    await store.put(key, encode({"session": link.transport.session, **agreed}), link.settings.idle_timeout)
-
-
-async def _keep(link: Link, store: Store, key: str) -> None:
-    while not link.failure:
-        pause = RETRY_INTERVAL
-        with suppress(StoreError):
-            async with store.lock(key):
-                stored = await store.get(key)
-                if stored and parse(stored)["session"] != link.transport.session:
-                    link.reject("another replica replaced its session")
-                else:
-                    await _save(link, store, key)
-            pause = min(link.settings.idle_timeout / 3, RENEW_INTERVAL)
-        await asyncio.sleep(pause)
-
-
-async def _exchange_changes(link: Link, store: Store, key: str) -> None:
-    """A server announces a change on one of the session's streams, so whoever hears it tells the others."""
-    topic = store.bus.topic(key, lambda change: link.changed(change["method"], change["params"]))
-    link.tell_replicas = lambda method, params: topic.post(EVERYONE, {"method": method, "params": params})
-    try:
-        await asyncio.Event().wait()
-    finally:
-        topic.close()

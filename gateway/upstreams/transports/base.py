@@ -17,7 +17,7 @@ NO_HEADERS: Mapping[str, str] = {}
 
 @dataclass(slots=True, eq=False)
 class Pending:
-    """A request that waits for its reply."""
+    """A request that waits for its reply. Only its link changes it; a transport only reads it."""
 
     id: int
     reply: asyncio.Future[Json | RpcError]
@@ -27,14 +27,7 @@ class Pending:
     on_acknowledged: Callable[[], None] | None = None
     questions: int = 0  # Those that are waiting for the user.
     timed_out: bool = False
-
-    def time_out(self) -> None:
-        self.timed_out = True
-        self.task.cancel()
-
-    def settle(self, outcome: Json | RpcError) -> None:
-        if not self.reply.done():
-            self.reply.set_result(outcome)
+    timer: asyncio.TimerHandle | None = None
 
 
 class Receiver(Protocol):
