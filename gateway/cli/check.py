@@ -31,7 +31,7 @@ def command(
     as_json: options.AsJson = False,
 ) -> None:
     """Validate the config, connect to each upstream, and show how it is. Exits with 1 on any problem."""
-    config = options.load(path)
+    config = options.load(path, disable_unset=True)
     configure_logs("error", config.telemetry.log_format)
     report = run(_check(config, key, options.route_values(params)))
     if as_json:
@@ -48,7 +48,8 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
         listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
         catalogs = [gateway.router.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
-    problems, warnings = [], [f"{name} was not tried: {why}" for name, why in untried.items()]
+    problems = [each.reason for each in config.origin.disabled]
+    warnings = [f"{name} was not tried: {why}" for name, why in untried.items()]
     for status in upstreams:
         if status["state"] == "unused":
             status["state"] = "untried"
@@ -67,7 +68,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
                 f"{listing.upstream}/{tool.name} is withheld: {tool.reason}"
             )
         warnings += _warnings(config, listing)
-    if len(listings) == len(config.upstreams):
+    if len(listings) == len(config.upstreams) and not config.origin.disabled:
         warnings += _idle_rules(config, listings)
     return {
         "ok": not problems,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.init import STARTER
 from gateway.cli.options import DEFAULT_CONFIG, AsJson, ConfigPath, fail, printable
 from gateway.config import ConfigError
 from gateway.importer.importing import EntryReport, Report, import_servers
@@ -22,9 +23,9 @@ def command(
     config: ConfigPath = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """Add the MCP servers of Claude, Cursor, VS Code, Codex or Gemini CLI as upstreams."""
+    """Add the MCP servers of a client or a plugin as upstreams."""
     try:
-        report = import_servers(file.expanduser(), config)
+        report = import_servers(file.expanduser(), config, starter=STARTER)
     except ConfigError as error:
         fail(str(error))
     print(json.dumps(asdict(report), indent=2) if as_json else printable(_describe(report, config)))

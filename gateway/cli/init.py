@@ -1,8 +1,10 @@
 """``toolway init``."""
 
-from importlib.resources import files
+from pathlib import Path
 
 from gateway.cli import options
+
+STARTER = Path(__file__).with_name("starter.yaml")
 
 
 def command(path: options.ConfigPath = options.DEFAULT_CONFIG) -> None:
@@ -11,7 +13,7 @@ def command(path: options.ConfigPath = options.DEFAULT_CONFIG) -> None:
         if not path.parent.exists():
             path.parent.mkdir(parents=True)
         with path.open("xb") as file:
-            file.write((files("gateway.cli") / "starter.yaml").read_bytes())
+            file.write(STARTER.read_bytes())
     except FileExistsError:
         options.fail(f"{path} already exists; it was left as it is.")
     except OSError as error:

@@ -37,9 +37,11 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def load(path: Path, *, host: str | None = None, port: int | None = None) -> Config:
+def load(
+    path: Path, *, host: str | None = None, port: int | None = None, disable_unset: bool = False
+) -> Config:
     try:
-        config = load_config(path, host=host, port=port)
+        config = load_config(path, host=host, port=port, disable_unset=disable_unset)
     except ConfigError as error:
         fail(str(error))
     hide(config.secrets, lasting=True)
@@ -91,4 +93,7 @@ def pick_key(config: Config, name: str | None) -> str | None:
     if name not in keys:
         problem = "Choose a key with --key NAME" if name is None else f"No key is named [{name}]"
         fail(f"{problem}; the config has: {', '.join(keys) or 'none'}")
+    for kind, disabled, reason in config.origin.disabled:
+        if (kind, disabled) == ("key", name):
+            fail(reason)
     return keys[name].key

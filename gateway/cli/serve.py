@@ -48,7 +48,7 @@ def command(
         host, port = "127.0.0.1", 0  # It listens nowhere, so the file's address does not matter.
     watch = Watch(path)
     config = options.load(path, host=host, port=port)
-    load = partial(load_config, path, host=host, port=port)
+    load = partial(load_config, path, host=host, port=port, disable_unset=True)
     configure_logs(config.telemetry.log_level, config.telemetry.log_format)
     if stdio:
         name = options.pick_endpoint(config, endpoint, values := options.route_values(params))

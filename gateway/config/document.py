@@ -5,13 +5,11 @@ turn ``3.10`` into 3.1, ``0755`` into 493 and ``no`` into false.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
-
-from gateway.config.variables import expand
 
 Location = tuple[str | int, ...]
 
@@ -23,6 +21,8 @@ _FREE_TEXT = {"args", "env", "headers"}
 _NEVER_BLANK = {"allow", "include", "auth", "upstreams", "scope", "claims"}
 _NAMED_ENTRIES = {("upstreams",), ("endpoints",), ("auth", "keys")}
 NO_BREAK_SPACE = "text pasted from a web page can hold no-break spaces; retype the spaces"
+_CLIENT_LISTS = {"mcpServers", "servers", "context_servers", "extensions", "mcp"}
+_FOLDER_KEYS = {"cwd", "state_dir", "roots"}
 _FALSE = {"false", "no", "off", "0", "f", "n"}
 # For these the fault is where the construct began, not where the parser gave up.
 _UNFINISHED = ("end of stream", "while parsing a flow", "simple key")
@@ -55,14 +55,45 @@ def strings_in(data: Any, location: Location = ()) -> Iterator[tuple[Location, s
         yield location, data
 
 
+def map_strings(data: Any, change: Callable[[Location, str], Any], location: Location = ()) -> Any:
+    """A copy of nested data, with ``change`` applied to every string."""
+    if isinstance(data, dict):
+        return {key: map_strings(value, change, (*location, key)) for key, value in data.items()}
+    if isinstance(data, list):
+        return [map_strings(value, change, (*location, index)) for index, value in enumerate(data)]
+    return change(location, data) if isinstance(data, str) else data
+
+
+def read_config(path: Path) -> "Document":
+    """The config file as it is written, with no variable filled in."""
+    document = Document(path)
+    if document.data.keys() & _CLIENT_LISTS and "upstreams" not in document.data:
+        raise ConfigError(
+            f"{path}:1: this is a client's server list; `toolway import {path} -c NEW.yaml` converts it"
+        )
+    document.raise_problems()
+    return document
+
+
+def read_plain_yaml(path: Path) -> dict[str, Any]:
+    """Another program's YAML file, read with the same care and the same limits as our own."""
+    if not path.is_file():
+        raise ConfigError(f"{path}: No such file")
+    document = Document(path)
+    document.raise_problems()
+    return document.data
+
+
+def is_false(switch: object) -> bool:
+    return str(switch).lower() in _FALSE
+
+
 class Document:
     """A config file as plain data. It collects problems, so that all are reported with their lines."""
 
-    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.variables: dict[str, str] = {}
         self._problems: list[tuple[int, str]] = []
-        self._environ = environ
         self._lines: dict[Location, int] = {(): 1}
         self._values = 0
         try:
@@ -73,16 +104,20 @@ class Document:
         if not isinstance(data, dict | None):
             raise ConfigError(f"{path}:1: expected `key: value` pairs, starting with `upstreams:`")
         self.data: dict[str, Any] = data or {}
-        if self.data.keys() & {"mcpServers", "servers"} and "upstreams" not in self.data:
-            raise ConfigError(
-                f"{path}:1: this is a client's server list; `toolway import {path} -c NEW.yaml` converts it"
-            )
 
     def report(self, location: Location, message: str) -> None:
+        self._problems.append(self._placed(location, message))
+
+    def describe(self, location: Location, message: str) -> str:
+        """A message with its file, line and key, as an error would give it."""
+        line, text = self._placed(location, message)
+        return f"{self.path}:{line}: {text}"
+
+    def _placed(self, location: Location, message: str) -> tuple[int, str]:
         known = next(location[:n] for n in range(len(location), -1, -1) if location[:n] in self._lines)
         # After a missing space or an `=`, what YAML took for a key goes on with the value.
         key = ".".join(re.sub(r"(?s)([:=]).+", r"\1...", str(step)) for step in location)
-        self._problems.append((self._lines[known], f"{key}: {message}" if key else message))
+        return self._lines[known], f"{key}: {message}" if key else message
 
     def error(self) -> ConfigError:
         in_order = sorted(dict.fromkeys(self._problems), key=lambda problem: problem[0])
@@ -124,22 +159,18 @@ class Document:
     def _convert(self, node: yaml.Node, location: Location) -> Any:
         self._count(1)
         self._lines.setdefault(location, node.start_mark.line + 1)
+        if problem := _misreading(node, location):
+            self.report(location, problem)
+            return ""
         if isinstance(node, yaml.SequenceNode):
             return [self._convert(item, (*location, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, location)
-        if node.tag.endswith(":null") and not (len(location) == 4 and location[2] in _FREE_TEXT):
+        if node.tag.endswith(":null") and not _is_free_text(location):
             return None
         if location[-1:] != ("description",):
             self._check_spaces(node, location)
-        if node.tag.startswith("!"):
-            self.report(location, "YAML reads a leading ! as a tag; put quotes around the value")
-        try:
-            return expand(node.value, self._environ, self.variables)
-        except ValueError as error:
-            for message in error.args:
-                self.report(location, message)
-            return ""
+        return node.value
 
     def _check_spaces(self, node: yaml.Node, location: Location) -> None:
         if isinstance(node, yaml.ScalarNode) and not node.style and "\xa0" in node.value:
@@ -148,8 +179,9 @@ class Document:
     def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
         data: dict[str, Any] = {}
         pairs = self._pairs(node, location)
-        if len(location) == 2 and location[0] == "upstreams" and self._disabled(pairs, location):
-            return {"enabled": False}  # Its variables need not be set.
+        is_upstream = len(location) == 2 and location[0] == "upstreams"
+        if is_upstream and "enabled" in pairs and is_false(pairs["enabled"][1].value):
+            return {"enabled": False}  # The rest of it may be unfinished.
         for name, (key, value) in pairs.items():
             if not location and name.startswith("x-"):
                 continue  # A place to keep anchors.
@@ -163,10 +195,6 @@ class Document:
             elif name in _NEVER_BLANK or location in _NAMED_ENTRIES or location[-1:] == ("claims",):
                 self.report(here, "has no value; give it one, or remove the key")
         return data
-
-    def _disabled(self, pairs: dict[str, tuple[yaml.Node, yaml.Node]], location: Location) -> bool:
-        switch = self._convert(pairs["enabled"][1], (*location, "enabled")) if "enabled" in pairs else None
-        return str(switch).lower() in _FALSE
 
     def _pairs(self, node: yaml.Node, location: Location) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         """A mapping's own keys, over those that ``<<`` merges in."""
@@ -192,3 +220,35 @@ class Document:
             else:
                 own[key.value] = (key, value)
         return merged | own
+
+
+def _is_free_text(location: Location) -> bool:
+    return len(location) == 4 and location[2] in _FREE_TEXT
+
+
+def _misreading(node: yaml.Node, location: Location) -> str | None:
+    """How YAML's syntax would silently change a value that was typed as plain text, such as a password."""
+    if not isinstance(node, yaml.ScalarNode):
+        return None
+    source = node.start_mark.buffer or ""
+    start, end = node.start_mark.pointer or 0, node.end_mark.pointer or 0
+    typed, quote_it = source[start:end], "put quotes around the value"
+    if node.tag.startswith("!") or (typed.startswith("!") and not re.match(r"!!(str|int|bool)\s", typed)):
+        return f"YAML reads a leading ! as a tag; {quote_it}"
+    if (anchor := re.match(r"&([\w-]+)(\s?)", typed)) and not node.style:
+        in_use = f"*{anchor[1]}" in source or node.value.startswith("${")
+        if not node.value or not anchor[2] or not in_use:
+            return f"YAML reads a leading & as an anchor, and drops it from the value; {quote_it}"
+    if not typed and _is_free_text(location) and re.match(r"[ \t]+#[^\s#]", source[end : end + 80]):
+        return f"YAML reads a leading # as a comment; {quote_it}, or a space after the #"
+    if node.style in ("|", ">") and not node.value:
+        return f"YAML reads a leading {node.style} as the start of a block of text; {quote_it}"
+    if location[-1:] == ("description",):
+        return None
+    if node.style == '"' and re.search(r'\b[A-Za-z]:\\[^\\"]', typed):
+        return "YAML reads \\ between double quotes as an escape; put a Windows path in single quotes"
+    if not node.style and re.search(r"[\r\n][ \t]*- ", typed):
+        return "YAML joins the next line to this value; indent the items of a list alike"
+    if typed == "~" and location and location[-1] in _FOLDER_KEYS and len(location) <= 3:
+        return 'YAML reads ~ as no value; write "~" for the home folder'
+    return None

@@ -5,15 +5,16 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from secrets import token_urlsafe
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.config import rules
-from gateway.config.document import ConfigError, Document, Location
-from gateway.config.models import Config
-from gateway.config.secrets import ordinary_values_of, secrets_of
+from gateway.config.document import ConfigError, Document, Location, is_false, map_strings, read_config
+from gateway.config.models import Config, Disabled, Origin
+from gateway.config.variables import NoValue, Variables, expand
 
 ADMIN_KEY_NAME = "TOOLWAY_KEY"
 
@@ -41,17 +42,28 @@ _OWN_STEP = re.compile(r"\[(key|on|off)\]|(literal|function-\w+|tuple)\[.*\]")
 
 
 def load_config(
-    path: Path, *, host: str | None = None, port: int | None = None, environ: Mapping[str, str] = os.environ
+    path: Path,
+    *,
+    host: str | None = None,
+    port: int | None = None,
+    environ: Mapping[str, str] = os.environ,
+    disable_unset: bool = False,
 ) -> Config:
-    document = Document(path, environ)
-    data = document.data
+    """Read and check the file.
+
+    With ``disable_unset``, a variable without a value disables the key or upstream that uses it, and the
+    rest of the file still applies. A reload needs that, since the same edit may revoke another key.
+    """
+    document, variables = read_config(path), Variables(environ)
+    data, disabled = _expanded(document, variables, disable_unset)
     for problem in rules.misplaced_blanks(data):
         document.report(*problem)
     document.raise_problems()
 
     _add_outside_settings(data, {"host": host, "port": port}, environ)
+    origin = Origin(path.absolute(), variables.used, disabled)
     try:
-        config = Config.model_validate(data, context={"folder": path.absolute().parent})
+        config = Config.model_validate(data, context={"folder": origin.path.parent, "origin": origin})
     except ValidationError as invalid:
         for error in invalid.errors():
             # Of `prefix` and `roots`, which also take one fixed word, the other branch says more.
@@ -61,10 +73,53 @@ def load_config(
     for problem in rules.conflicts(config, data["upstreams"]):
         document.report(*problem)
     document.raise_problems()
-    config._secrets = secrets_of(config, document.variables)
-    config._ordinary_values = ordinary_values_of(config, document.variables)
-    config._path = path.absolute()
     return config
+
+
+def _expanded(
+    document: Document, variables: Variables, disable_unset: bool
+) -> tuple[dict[str, Any], tuple[Disabled, ...]]:
+    """The document's data with its variables filled in, and the entries that lack one."""
+    reasons: dict[Location, str] = {}
+
+    def filled(location: Location, text: str) -> str:
+        try:
+            return expand(text, variables.value)
+        except ValueError as error:
+            entry = _entry_at(location)
+            for message in error.args:
+                if disable_unset and entry and isinstance(error, NoValue):
+                    reasons.setdefault(entry, document.describe(location, message))
+                else:
+                    document.report(location, message)
+            return ""
+
+    data = dict(document.data)
+    if isinstance(data.get("upstreams"), dict):
+        data["upstreams"] = upstreams = dict(data["upstreams"])
+        for name, entry in upstreams.items():
+            switch = entry.get("enabled") if isinstance(entry, dict) else None
+            if is_false(map_strings(switch, filled, ("upstreams", name, "enabled"))):
+                upstreams[name] = {"enabled": False}  # Its variables need not be set.
+    data = map_strings(data, filled)
+
+    disabled = []
+    for (section, *_, name), reason in reasons.items():
+        if section == "upstreams":
+            data["upstreams"][name] = {"enabled": False}
+        else:
+            # Removing the last key would leave no `auth`, so the name keeps a key that nobody knows.
+            data["auth"]["keys"][name] = {"key": token_urlsafe(32), "allow": []}
+        disabled.append(Disabled("upstream" if section == "upstreams" else "key", str(name), reason))
+    return data, tuple(disabled)
+
+
+def _entry_at(location: Location) -> Location | None:
+    """The upstream or the key that a value belongs to."""
+    for section in (("upstreams",), ("auth", "keys")):
+        if location[: len(section)] == section and len(location) > len(section):
+            return location[: len(section) + 1]
+    return None
 
 
 def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], environ: Mapping[str, str]) -> None:

@@ -2,9 +2,11 @@
 
 import hashlib
 import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, field_validator
 from yarl import URL
@@ -12,6 +14,7 @@ from yarl import URL
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
 from gateway.config.fields import Duration, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.secrets import ordinary_values_of, secrets_of
 from gateway.config.upstream import UpstreamSettings
 
 
@@ -96,6 +99,23 @@ class TelemetrySettings(Settings):
     )
 
 
+class Disabled(NamedTuple):
+    """A key or an upstream that was left out of a config, because a variable of its own has no value."""
+
+    kind: Literal["key", "upstream"]
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a config was read: from which file, with which variables, and what had to be left out."""
+
+    path: Path = Path()
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    disabled: tuple[Disabled, ...] = ()
+
+
 class Config(Settings):
     """The whole config file, checked and with its variables filled in. A reload makes a new one."""
 
@@ -122,9 +142,10 @@ class Config(Settings):
     questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
 
-    _secrets: frozenset[str] = PrivateAttr(frozenset())
-    _ordinary_values: frozenset[str] = PrivateAttr(frozenset())
-    _path: Path = PrivateAttr(Path())
+    _origin: Origin = PrivateAttr()
+
+    def model_post_init(self, context: Any) -> None:
+        self._origin = (context or {}).get("origin") or Origin()
 
     @field_validator("upstreams")
     @classmethod
@@ -132,14 +153,18 @@ class Config(Settings):
         return {name: settings for name, settings in upstreams.items() if settings.enabled}
 
     @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @cached_property
     def secrets(self) -> frozenset[str]:
         """The values that no log, page or error may show."""
-        return self._secrets
+        return secrets_of(self, self.origin.variables)
 
-    @property
+    @cached_property
     def ordinary_values(self) -> frozenset[str]:
         """Those of ``secrets`` that are hidden only as a precaution, and stay in a caller's errors."""
-        return self._ordinary_values
+        return ordinary_values_of(self, self.origin.variables)
 
     @cached_property
     def access(self) -> AuthSettings | None:
@@ -149,7 +174,8 @@ class Config(Settings):
     @cached_property
     def fingerprint(self) -> str:
         """Lets a command tell whether the gateway on its port runs this very file."""
-        return hashlib.sha256(bytes(self._path.parent.resolve() / self._path.name)).hexdigest()[:16]
+        path = self.origin.path
+        return hashlib.sha256(bytes(path.parent.resolve() / path.name)).hexdigest()[:16]
 
     def prefix_of(self, upstream: str) -> str:
         prefix = self.upstreams[upstream].prefix

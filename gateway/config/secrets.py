@@ -3,11 +3,13 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote
 
-from gateway.config.models import Config
 from gateway.config.variables import blanks
+
+if TYPE_CHECKING:
+    from gateway.config.models import Config
 
 # Hiding anything shorter would blank out ordinary words and numbers.
 _SHORTEST = 6
@@ -103,7 +105,7 @@ def flagged(args: Sequence[str]) -> Iterator[tuple[str, str]]:
         yield before if is_value else "", argument
 
 
-def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
+def secrets_of(config: "Config", variables: Mapping[str, str]) -> frozenset[str]:
     from_environment = [value for name, value in variables.items() if not _PLACE_NAME.search(name)]
     found = [*from_environment, *_written_secrets(config), *_sent_values(config)]
     values = {form.strip() for value in found for form in (value, unquote(value)) if not blanks(form)}
@@ -114,7 +116,7 @@ def secrets_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
     return frozenset(value for value in values if len(value) >= _SHORTEST and value not in public)
 
 
-def ordinary_values_of(config: Config, variables: Mapping[str, str]) -> frozenset[str]:
+def ordinary_values_of(config: "Config", variables: Mapping[str, str]) -> frozenset[str]:
     """The hidden values that read as a path or as plain words, and that nothing names as a secret."""
     named = [part for name, text in variables.items() for part in _parts(text, in_value(name, text))]
     certain = {form.strip() for each in (*named, *_written_secrets(config)) for form in (each, unquote(each))}
@@ -123,7 +125,7 @@ def ordinary_values_of(config: Config, variables: Mapping[str, str]) -> frozense
     )
 
 
-def _written_secrets(config: Config) -> Iterator[str]:
+def _written_secrets(config: "Config") -> Iterator[str]:
     if config.access:
         yield from (settings.key for settings in config.access.keys.values())
     for upstream in config.upstreams.values():
@@ -137,7 +139,7 @@ def _written_secrets(config: Config) -> Iterator[str]:
             yield base64.b64encode(unquote(f"{login[1]}:{login[2]}").encode("latin-1", "replace")).decode()
 
 
-def _sent_values(config: Config) -> Iterator[str]:
+def _sent_values(config: "Config") -> Iterator[str]:
     """Headers and queries often carry a secret under a name that does not say so."""
     for upstream in config.upstreams.values():
         for name, text in upstream.headers.items():
@@ -147,7 +149,7 @@ def _sent_values(config: Config) -> Iterator[str]:
         yield from (query, *(pair.partition("=")[2] for pair in query.split("&")))
 
 
-def _urls(config: Config) -> Iterator[str]:
+def _urls(config: "Config") -> Iterator[str]:
     of_upstreams = (url for upstream in config.upstreams.values() for url in (upstream.url, upstream.proxy))
     return filter(None, [config.redis, config.telemetry.traces, *of_upstreams])
 

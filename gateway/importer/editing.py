@@ -1,4 +1,4 @@
-"""Adding upstreams to the YAML file by inserting text, so that all else stays byte for byte."""
+"""Adding and removing entries of the YAML file as text, so that all else stays byte for byte."""
 
 import errno
 import math
@@ -6,16 +6,21 @@ import os
 import re
 import shutil
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from gateway.config.document import ConfigError, read_config
 from gateway.store.files import replacing
+
+_Splice = tuple[int, int, str]  # The start and end of the text to replace, and what takes its place.
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML as people do: lists on one line, and no anchors."""
+
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -31,11 +36,78 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-def with_upstreams(saved: bytes, upstreams: dict[str, Any]) -> bytes:
+class ConfigFile:
+    """A config file as it is written, which need not exist yet. Reading it resolves no variable."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.saved = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}") from None
+        self.data = _read(path) if self.saved else {}
+        self.upstreams: dict[str, Any] = self.data.get("upstreams") or {}
+
+    def with_upstreams(self, changes: dict[str, Any]) -> bytes:
+        """The file's content with each upstream added or replaced, or removed if its settings are None."""
+        content = self.saved
+        for name in changes.keys() & self.upstreams.keys():
+            content = without_entry(content, ("upstreams", name))
+        added = {name: settings for name, settings in changes.items() if settings is not None}
+        return with_entries(content, ("upstreams",), added) if added else content
+
+    def change_upstreams(self, changes: dict[str, Any]) -> None:
+        """Write ``with_upstreams(changes)``, if the file then says that and all else as before."""
+        kept = {name: settings for name, settings in self.upstreams.items() if name not in changes}
+        added = {name: _as_read(settings) for name, settings in changes.items() if settings is not None}
+
+        def check(draft: Path) -> None:
+            if _read(draft) != self.data | {"upstreams": kept | added}:
+                raise ConfigError
+
+        try:
+            if self.saved and self.path.read_bytes() != self.saved:
+                raise OSError(errno.EBUSY, "it was changed meanwhile; run the command again")
+            replace_file(self.path, self.with_upstreams(changes), check)
+        except OSError as error:
+            raise ConfigError(f"{self.path}: {error.strerror}") from None
+        except (ConfigError, KeyError, yaml.YAMLError):
+            raise ConfigError(
+                f"{self.path}: cannot {'add to' if added else 'remove from'} it without changing what else "
+                "it says; write `upstreams:` as a plain block without anchors, or edit it by hand"
+            ) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    document = read_config(path)
+    if not isinstance(document.data.get("upstreams") or {}, dict):
+        document.report(("upstreams",), "expected `name: settings` pairs")
+    document.raise_problems()
+    return document.data
+
+
+def _as_read(settings: dict[str, Any]) -> Any:
+    """An upstream's settings as ``_read`` gives them back: all text, and nothing of a disabled one."""
+    if not settings.get("enabled", True):
+        return {"enabled": False}
+    return yaml.load(_dump(settings, flow=False), yaml.BaseLoader)
+
+
+def with_entries(saved: bytes, section: Sequence[str], entries: dict[str, Any]) -> bytes:
+    """The file with ``entries`` added to the mapping at ``section``, which is created if it is missing."""
+    return _spliced(saved, lambda text, root: _insertion(text, root, section, entries))
+
+
+def without_entry(saved: bytes, location: Sequence[str]) -> bytes:
+    """The file without the key at ``location``. Raises ``KeyError`` if it is not written there."""
+    return _spliced(saved, lambda text, root: _removal(text, root, location))
+
+
+def _spliced(saved: bytes, edit: Callable[[str, yaml.Node | None], _Splice]) -> bytes:
     encoding = yaml.reader.Reader(saved).encoding or "utf-8"
     text = saved.decode(encoding)
     newline = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
-    start, end, addition = _insertion(text, upstreams)
+    start, end, addition = edit(text, yaml.compose(text, yaml.SafeLoader))
     return (text[:start] + addition.replace("\n", newline) + text[end:]).encode(encoding)
 
 
@@ -51,26 +123,55 @@ def replace_file(path: Path, content: bytes, check: Callable[[Path], None]) -> N
         check(draft)
 
 
-def _insertion(text: str, upstreams: dict[str, Any]) -> tuple[int, int, str]:
-    """The span of ``text`` to replace, and what takes its place."""
-    root = yaml.compose(text, yaml.SafeLoader)
-    if not isinstance(root, yaml.MappingNode):
-        return len(text), len(text), _block({"upstreams": upstreams}, 0, text)
-    key, value = next((pair for pair in root.value if pair[0].value == "upstreams"), (None, None))
-    if key is None or value is None:
-        return _into(root, text, {"upstreams": upstreams})
-    if isinstance(value, yaml.MappingNode) and (value.value or root.flow_style):
-        return _into(value, text, upstreams)
-    # Blank, `null` or `{}`: that goes, and the comments around it stay.
-    after = value.end_mark.index
-    later = [other.start_mark.index for other, _ in root.value if other.start_mark.index > after]
-    end = _end_of_block(text, after, min(later, default=root.end_mark.index), key.start_mark.column + 1)
+def _pair(mapping: yaml.Node | None, name: str) -> tuple[yaml.Node, yaml.Node] | None:
+    pairs = mapping.value if isinstance(mapping, yaml.MappingNode) else ()
+    return next((pair for pair in pairs if pair[0].value == name), None)
+
+
+def _nested(section: Sequence[str], entries: dict[str, Any]) -> dict[str, Any]:
+    return {section[0]: _nested(section[1:], entries)} if section else entries
+
+
+def _insertion(
+    text: str, parent: yaml.Node | None, section: Sequence[str], entries: dict[str, Any]
+) -> _Splice:
+    if not isinstance(parent, yaml.MappingNode):
+        return len(text), len(text), _block(_nested(section, entries), 0, text)
+    if not section or not (pair := _pair(parent, section[0])):
+        return _into(parent, text, _nested(section, entries))
+    key, value = pair
+    if isinstance(value, yaml.MappingNode) and (value.value or parent.flow_style):
+        return _insertion(text, value, section[1:], entries)
+    entries, after = _nested(section[1:], entries), value.end_mark.index
+    if parent.flow_style:
+        return value.start_mark.index, after, _dump(entries, flow=True).strip()
+    # The value is blank, `{}` or one word such as `none`. It goes, and the comments around it stay.
+    end = _end_of_block(text, after, _next_key(parent, key), key.start_mark.column + 1)
     start = len(text[: value.start_mark.index].rstrip(" "))
     kept = re.sub(r"\r\n?", "\n", text[after:end])
-    return start, end, kept + _block(upstreams, key.start_mark.column + 2, text[:end])
+    return start, end, kept + _block(entries, key.start_mark.column + 2, text[:end])
 
 
-def _into(mapping: yaml.MappingNode, text: str, pairs: dict[str, Any]) -> tuple[int, int, str]:
+def _removal(text: str, parent: yaml.Node | None, location: Sequence[str]) -> _Splice:
+    if not isinstance(parent, yaml.MappingNode) or not (pair := _pair(parent, location[0])):
+        raise KeyError(location[0])
+    key, value = pair
+    if location[1:]:
+        return _removal(text, value, location[1:])
+    start, limit = key.start_mark.index, _next_key(parent, key)
+    if parent.flow_style:
+        return start, min(limit, parent.end_mark.index - 1), ""
+    end = _end_of_block(text, start, limit, key.start_mark.column + 1)
+    return start - key.start_mark.column, end, ""
+
+
+def _next_key(mapping: yaml.MappingNode, key: yaml.Node) -> int:
+    """Where the key after this one starts, or else where the mapping ends."""
+    starts = [other.start_mark.index for other, _ in mapping.value]
+    return int(min((at for at in starts if at > key.start_mark.index), default=mapping.end_mark.index))
+
+
+def _into(mapping: yaml.MappingNode, text: str, pairs: dict[str, Any]) -> _Splice:
     if mapping.flow_style:
         at = text.index("{", mapping.start_mark.index) + 1
         return at, at, _dump(pairs, flow=True).strip()[1:-1] + ", "

@@ -6,15 +6,44 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from gateway.config import secrets
+from gateway.config.oauth import OAuthSettings
+from gateway.importer.formats import SECONDS
 from gateway.importer.lists import Entry
-from gateway.importer.values import Translator, Variables
+from gateway.importer.values import NewVariables, Translator
 
-# The gateway detects the transport itself, and approvals get a note of their own.
-_NOT_WORTH_A_NOTE = {"type", "transport", "transportType", "url", "name", "gallery", "version", "required"}
-_APPROVALS = {"trust", "autoApprove", "alwaysAllow", "tools", "default_tools_approval_mode"}
+# These change nothing here: the gateway detects the transport, and approvals get a note of their own.
+_NOT_WORTH_A_NOTE = {
+    *("transport", "transportType", "url", "name", "display_name", "gallery", "version", "required"),
+    *("source", "bundled", "remote", "trust", "autoApprove", "alwaysAllow", "tools"),
+    "default_tools_approval_mode",
+}
+_STDIO_FIELDS = ("args", "cwd", "env", "env_file", "env_vars")
+_HTTP_FIELDS = (
+    "url",
+    "headers",
+    "env_http_headers",
+    "bearer_token",
+    "bearer_token_env_var",
+    "oauth",
+    "scopes",
+)
+_PART_OF_THE_CLIENT = {"builtin", "platform", "frontend", "inline_python"}
+# Cline's longest timeout is an hour, and few would allow a call only that many milliseconds.
+_MOST_SECONDS = 3600
+_CONTAINER_PROGRAM = re.compile(r"(.*[/\\])?(docker|podman|nerdctl|finch)(\.exe)?")
+_PASSED_TO_CONTAINER = re.compile(r"(?:^| )(?:-e ?|--env[ =])([A-Z_][A-Z\d_]*|[a-z]+_\w+)(?= |$)")
+_SHELL_VARIABLE = re.compile(r"(?<![\w$])\$\{?(?!(?:HOME|PATH|PWD|TMPDIR|USER)\b)([A-Z][A-Z\d_]+)\b")
 _ENV_LINE = re.compile(r"""^[ \t]*(?:export +)?([A-Za-z_]\w*)[ \t]*=[ \t]*("[^"]*"|'[^']*'|.*)""", re.M)
 _BRIDGE = re.compile(r"(.*[/\\])?mcp-remote(@[\w.^~-]+|\.cmd)?")
 _LAUNCHER = re.compile(r"(.*[/\\])?(npx|bunx|pnpx|pnpm)(\.cmd|\.exe)?|dlx|-y|--yes|-q")
@@ -45,10 +74,28 @@ Texts = Annotated[dict[str, Text], BeforeValidator(_without_nulls)]
 class OAuthFields(BaseModel):
     """The keys that clients give a server's sign-in, under one name each."""
 
+    model_config = ConfigDict(extra="allow")
+
     enabled: bool = True
     client_id: Text | None = _any_of("clientId", "CLIENT_ID", "client_id")
     client_secret: Text | None = _any_of("clientSecret", "CLIENT_SECRET", "client_secret")
-    scopes: list[str] | str = []
+    scopes: list[str] | str = _any_of("scopes", "scope", default=[])
+    redirect_uri: Text | None = _any_of("redirectUri", "redirect_uri")
+    callback_port: int | None = _any_of("callbackPort", "callback_port")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_switch(cls, data: Any) -> Any:
+        return {"enabled": data} if isinstance(data, bool) else _without_nulls(data)
+
+
+class Timeouts(BaseModel):
+    """A ``timeout`` that is given in two parts, as opencode 2 does."""
+
+    model_config = ConfigDict(extra="allow")
+
+    startup: float = 0
+    request: float = 0
 
 
 class ServerFields(BaseModel):
@@ -56,20 +103,22 @@ class ServerFields(BaseModel):
 
     model_config = ConfigDict(extra="allow")
 
-    command: Text | None = None
+    type: Text | None = None
+    command: Text | None = _any_of("command", "cmd")
     args: list[Text] = []
     cwd: Text | None = None
-    env: Texts = {}
+    env: Texts = _any_of("env", "environment", "envs", default={})
     env_file: Text | None = _any_of("envFile")
-    env_vars: list[Text | Texts] = []
+    env_vars: list[Text | Texts] = _any_of("env_vars", "env_keys", default=[])
 
-    url: Text | None = _any_of("httpUrl", "url", "serverUrl")
+    url: Text | None = _any_of("httpUrl", "url", "serverUrl", "uri")
     headers: Texts = _any_of("headers", "http_headers", default={})
     env_http_headers: Texts = {}
     bearer_token: Text | None = None
     bearer_token_env_var: Text | None = None
     oauth: OAuthFields | None = _any_of("oauth", "auth")
     scopes: list[str] = []
+    oauth_resource: Text | None = None
 
     description: Text | None = None
     enabled: bool = True
@@ -77,16 +126,23 @@ class ServerFields(BaseModel):
     sandboxed: bool = _any_of("sandboxEnabled", default=False)
     # Codex's `tools` is a table of approvals; Copilot's is a list of the tools to keep.
     include: list[str] | dict[str, Any] | None = _any_of("includeTools", "enabled_tools", "tools")
+    available_tools: list[str] = []  # Goose's, where an empty list keeps all.
     exclude: list[str] = _any_of("excludeTools", "disabled_tools", "disabledTools", default=[])
     exclude_globs: list[str] = []
-    timeout_ms: float = _any_of("timeout", default=0)
+    timeout: float | Timeouts = 0
     tool_timeout_sec: float = 0
     startup_timeout_sec: float = 0
     startup_timeout_ms: float = 0
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
+    def _with_a_plain_command(cls, data: Any) -> Any:
+        """opencode gives the command as a list of words, and older versions of Zed as a table."""
+        command = data.get("command") if isinstance(data, dict) else None
+        if isinstance(command, list) and command:
+            data = data | {"command": command[0], "args": command[1:]}
+        elif isinstance(command, dict):
+            data = data | {"command": command.get("path")} | {k: v for k, v in command.items() if k != "path"}
         return _without_nulls(data)
 
     @model_validator(mode="after")
@@ -98,17 +154,18 @@ class ServerFields(BaseModel):
             and self.args[0].lower() == "/c"
         ):
             self.command, *self.args = self.args[1:]
-        if self.command and not self.args and re.match(r"[\w-]+ [^'\"]+$", self.command):
+        if self.command and not self.args and re.match(r"[\w-]+\s[^'\"]+$", self.command):
             self.command, *self.args = self.command.split()  # Cursor takes a whole command line.
         if bridge := _bridge_options([self.command or "", *self.args]):
             self._reach_directly(bridge)
+        if not self.command:
+            self._fill_in_own_variables()
         return self
 
     def _reach_directly(self, options: list[tuple[str, str]]) -> None:
         if self.env_file or "NODE_EXTRA_CA_CERTS" in self.env:
             return
-        for option, text in options:
-            value = re.sub(r"\$\{(\w+)\}", lambda match: self.env.get(match[1], match[0]), text)
+        for option, value in options:
             if option == "url":
                 self.url = value
             elif option == "--ignore-tool":
@@ -116,7 +173,21 @@ class ServerFields(BaseModel):
             elif option == "--header":
                 name, _, value = value.partition(":")
                 self.headers[name.strip()] = value.strip()
-        self.command = None
+        self.command, self.args = None, []
+
+    def _fill_in_own_variables(self) -> None:
+        """The bridge and Goose fill a URL and headers from the entry's ``env``, which has no other use."""
+        env, used = self.env, set()
+
+        def value_of(reference: re.Match[str]) -> str:
+            used.add(name := reference[1] or reference[2])
+            return env.get(name, reference[0])
+
+        variable = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+        self.url = self.url and variable.sub(value_of, self.url)
+        self.headers = {name: variable.sub(value_of, value) for name, value in self.headers.items()}
+        self.env = {name: value for name, value in env.items() if name not in used}
+        self.env_vars = [name for name in self.env_vars if not isinstance(name, str) or name not in used]
 
 
 def _bridge_options(words: list[str]) -> list[tuple[str, str]] | None:
@@ -138,24 +209,43 @@ def _bridge_options(words: list[str]) -> list[tuple[str, str]] | None:
 class Conversion:
     """Turns one entry into an upstream's ``settings``, with ``notes`` on what is left to the person."""
 
-    def __init__(self, entry: Entry, name: str, variables: Variables, folder: Path) -> None:
+    def __init__(self, entry: Entry, name: str, variables: NewVariables, folder: Path) -> None:
         self.notes: list[str] = []
         self._entry = entry
         self._folder = folder
         self._fields = fields = ServerFields.model_validate(entry.fields)
-        self._translate = Translator(entry, name, variables)
+        syntax = (not fields.command and entry.format.http_syntax) or entry.format.syntax
+        self._translate = Translator(entry, syntax, name, variables)
         if not fields.command and not fields.url:
+            if fields.type in _PART_OF_THE_CLIENT or "settings" in (fields.model_extra or ()):
+                raise ValueError(
+                    "it is a part or an extension of the client, and the file does not say how to start it"
+                )
             raise ValueError("it has neither a command nor a URL")
         found = (self._stdio() if fields.command else self._http()) | self._shared()
         self.settings = {key: value for key, value in found.items() if value}
-        if isinstance(fields.include, list) and "*" not in fields.include:
-            self.settings["include"] = _globs(fields.include)
+        include = fields.available_tools or fields.include
+        if isinstance(include, list) and "*" not in include:
+            self.settings["include"] = _globs(include)
         if entry.disabled or fields.disabled or not fields.enabled:
             self.settings["enabled"] = False
         elif fields.sandboxed:
-            self.disable("the client ran it in a sandbox, and the gateway has none")
-        if dropped := sorted(set(fields.model_extra or ()) - _NOT_WORTH_A_NOTE - _APPROVALS):
+            self.disable("the client ran it in a sandbox; give it one here, and then enable it")
+        if dropped := self._dropped():
             self.notes.append(f"not carried over: {', '.join(dropped)}")
+
+    def _dropped(self) -> list[str]:
+        """Everything that the entry says and the upstream does not."""
+        fields = self._fields
+        unknown = {key for key, value in (fields.model_extra or {}).items() if value not in ("", [], {})}
+        dropped = sorted(unknown - _NOT_WORTH_A_NOTE)
+        dropped += [
+            key for key in (_HTTP_FIELDS if fields.command else _STDIO_FIELDS) if getattr(fields, key)
+        ]
+        for key, table in (("oauth", fields.oauth), ("timeout", fields.timeout)):
+            if isinstance(table, BaseModel):
+                dropped += [f"{key}.{inner}" for inner in table.model_extra or ()]
+        return dropped + [f"its rules under the file's `{key}`" for key in self._entry.other_rules]
 
     def disable(self, reason: str) -> None:
         self.settings["enabled"] = False
@@ -164,11 +254,20 @@ class Conversion:
     def _stdio(self) -> dict[str, Any]:
         fields, text = self._fields, self._translate.text
         forwarded = [each if isinstance(each, str) else each.get("name", "") for each in fields.env_vars]
-        env = {name: f"${{{name}}}" for name in forwarded}
+        # A client passes its whole environment to a server, and the gateway only what `env` names.
+        if _CONTAINER_PROGRAM.fullmatch(fields.command or ""):
+            forwarded += _PASSED_TO_CONTAINER.findall(" ".join(fields.args))
+        env = {name: f"${{{name}}}" for name in forwarded if name.isidentifier()}
         env |= {name: text(name, value) for name, value in fields.env.items()}
-        env = self._env_file() | env
+        env |= {name: value for name, value in self._env_file().items() if name not in fields.env}
         own = [name for name, value in fields.env.items() if not re.search(rf"\$\W*{re.escape(name)}", value)]
         args = [text(flag, argument, own=own) for flag, argument in secrets.flagged(fields.args)]
+        script = " ".join(args).replace("$${", "$") if "-c" in args or "-lc" in args else ""
+        unfilled = _SHELL_VARIABLE.findall(re.sub(r"\$\{\w+", "", script))
+        if unset := [
+            name for name in dict.fromkeys(unfilled) if name not in env and f"{name}=" not in script
+        ]:
+            self.notes.append(f"its script reads {', '.join(unset)}; list under `env` what it should get")
         return {"command": text("", fields.command or ""), "args": args, "cwd": self._cwd(), "env": env}
 
     def _cwd(self) -> str | None:
@@ -209,12 +308,14 @@ class Conversion:
         url, oauth = text("", (fields.url or "").strip()), self._oauth()
         if oauth:
             self.notes.append("sign in with `toolway login`")
-        elif url.startswith("https:") and "${" not in f"{url}{headers}":
+        elif not fields.oauth and url.startswith("https:") and "${" not in f"{url}{headers}":
             self.notes.append("if it needs a sign-in, add `oauth: true` and run `toolway login`")
         return {"url": url, "headers": headers, "oauth": oauth}
 
     def _oauth(self) -> dict[str, Any] | bool:
-        oauth = self._fields.oauth or OAuthFields(enabled=bool(self._fields.scopes))
+        oauth = self._fields.oauth or OAuthFields(
+            enabled=bool(self._fields.scopes or self._fields.oauth_resource)
+        )
         scopes = oauth.scopes.split() if isinstance(oauth.scopes, str) else oauth.scopes
         if not oauth.enabled:
             return False
@@ -222,24 +323,50 @@ class Conversion:
             "client_id": self._translate.text("", oauth.client_id or "", lambda *_: iter(())),
             "client_secret": self._translate.text("client_secret", oauth.client_secret or ""),
             "scopes": scopes or self._fields.scopes,
+            "resource": self._translate.text("", self._fields.oauth_resource or ""),
+            "redirect_uri": self._redirect_uri(oauth),
         }
         return {key: value for key, value in found.items() if value} or True
 
+    def _redirect_uri(self, oauth: OAuthFields) -> str | None:
+        """A client that was registered beforehand is refused with any other."""
+        port = oauth.callback_port
+        uri = oauth.redirect_uri or (self._entry.format.callback.format(port=port) if port else None)
+        try:
+            OAuthSettings.model_validate({"redirect_uri": uri})
+        except ValidationError:
+            self.notes.append("its redirect URI was not carried over: `toolway login` needs one on loopback")
+            return None
+        return uri and self._translate.text("", uri, lambda *_: iter(()))
+
     def _shared(self) -> dict[str, Any]:
         fields = self._fields
-        # Some clients give `timeout` in seconds; read as milliseconds, it would fail every call.
-        timeout = fields.timeout_ms / 1000 if fields.timeout_ms >= 1000 else fields.timeout_ms
+        timeouts = (
+            fields.timeout if isinstance(fields.timeout, Timeouts) else Timeouts(request=fields.timeout)
+        )
+        startup = fields.startup_timeout_sec or fields.startup_timeout_ms / 1000
         return {
             "description": self._translate.text("", fields.description or ""),
             "exclude": [*_globs(fields.exclude), *fields.exclude_globs],
-            "timeout": _duration(fields.tool_timeout_sec or timeout),
-            "connect_timeout": _duration(fields.startup_timeout_sec or fields.startup_timeout_ms / 1000),
+            "timeout": _duration(fields.tool_timeout_sec or self._seconds(timeouts.request)),
+            "connect_timeout": _duration(startup or self._seconds(timeouts.startup)),
         }
+
+    def _seconds(self, timeout: float) -> float:
+        unit = self._entry.format.timeout_unit
+        if unit == SECONDS or timeout < 1000:  # Less than a second would fail every call.
+            return timeout
+        if unit is None and timeout <= _MOST_SECONDS:
+            self.notes.append(
+                f"its timeout of {timeout:g} was read as seconds; some clients mean milliseconds"
+            )
+            return timeout
+        return timeout / 1000
 
 
 def _globs(names: list[str]) -> list[str]:
     """Clients list exact names, and Gemini CLI lets ``name(...)`` stand for one."""
-    return [glob.escape(name.partition("(")[0]) for name in names]
+    return [glob.escape(name.partition("(")[0].strip()) for name in names]
 
 
 def _duration(seconds: float) -> str | None:

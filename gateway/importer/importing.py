@@ -13,15 +13,15 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from gateway.config import rules
-from gateway.config.document import ConfigError, Document, strings_in
+from gateway.config.document import map_strings, strings_in
 from gateway.config.load import ADMIN_KEY_NAME, explain
 from gateway.config.models import Config, ServerSettings, is_loopback
 from gateway.config.snippets import KEY_VARIABLE
-from gateway.config.variables import expand
-from gateway.importer.editing import replace_file, with_upstreams
+from gateway.config.variables import Variables, expand
+from gateway.importer.editing import ConfigFile
 from gateway.importer.entries import Conversion
 from gateway.importer.lists import Entry, read_entries, table
-from gateway.importer.values import Variables
+from gateway.importer.values import NewVariables
 
 _IDENTITY = ("command", "args", "cwd", "env", "url", "headers")
 _REQUIRED = re.compile(r"(?<!\$)\$\{(\w+)\}")
@@ -55,44 +55,44 @@ class Report:
     variables: list[Needed]
 
 
-class _EveryVariable(dict[str, str]):
-    """An environment for checking settings whose variables the person has yet to set."""
+def import_servers(
+    source: Path, config: Path, *, starter: Path | None = None, environ: Mapping[str, str] = os.environ
+) -> Report:
+    """Add the servers of the client's file ``source`` to ``config``, which need not exist yet.
 
-    def get(self, *_: Any) -> str:
-        return "1"
-
-
-def import_servers(source: Path, config: Path, *, environ: Mapping[str, str] = os.environ) -> Report:
-    """Add the servers of the client's file ``source`` to ``config``, which need not exist yet."""
+    An upstream that is still as the file ``starter`` has it gives way to an entry of the same name.
+    """
     entries = read_entries(source)
-    try:
-        saved = config.read_bytes() if config.exists() else b""
-        plan = _Plan(config, saved, entries, environ)
-        reports = [plan.add(entry) for entry in entries]
-        if plan.upstreams:
-            replace_file(config, with_upstreams(saved, plan.upstreams), plan.check)
-    except OSError as error:
-        raise ConfigError(f"{config}: {error.strerror}") from None
+    file = ConfigFile(config)
+    plan = _Plan(file, entries, ConfigFile(starter).upstreams if starter else {}, environ)
+    reports = [plan.add(entry) for entry in entries]
+    if plan.upstreams:
+        file.change_upstreams(plan.upstreams)
     return Report(reports, plan.needed())
 
 
 class _Plan:
     """Collects the upstreams to add. Nothing is written until every entry has been looked at."""
 
-    def __init__(self, path: Path, saved: bytes, entries: list[Entry], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self, file: ConfigFile, entries: list[Entry], starters: dict[str, Any], environ: Mapping[str, str]
+    ) -> None:
         self.upstreams: dict[str, Any] = {}
-        self._path = path
+        self._path = file.path
         self._environ = environ
-        self._before: dict[str, Any] = {}
-        self._server: dict[str, Any] = {}
+        self._before = file.data
+        self._untouched = {name for name, each in file.upstreams.items() if starters.get(name) == each}
+        self._server = map_strings(table(file.data, "server"), lambda _, text: self._expanded(text))
         self._seen: list[tuple[Entry, str]] = []
-        taken = {ADMIN_KEY_NAME, KEY_VARIABLE}
-        taken |= set(re.findall(r"\$\{?(?:env:)?(\w+)", f"{[entry.fields for entry in entries]}"))
-        if saved:
-            self._before = _read(path)
-            self._server = table(Document(path, environ).data, "server")
-            taken |= set(re.findall(r"\$\{(?:env:)?(\w+)", saved.replace(b"\0", b"").decode("latin-1")))
-        self._variables = Variables(taken)
+        in_list = re.findall(r"(?:\$\{?|env:)(\w+)", f"{[entry.fields for entry in entries]}")
+        in_config = re.findall(r"\$\{(?:env:)?(\w+)", file.saved.replace(b"\0", b"").decode("latin-1"))
+        self._variables = NewVariables({ADMIN_KEY_NAME, KEY_VARIABLE, *in_list, *in_config})
+
+    def _expanded(self, text: str) -> str:
+        try:
+            return expand(text, Variables(self._environ).value)
+        except ValueError:
+            return ""
 
     def add(self, entry: Entry) -> EntryReport:
         try:
@@ -110,6 +110,8 @@ class _Plan:
         endpoints = table(self._before, "endpoints").values()
         if endpoints and all("upstreams" in table(endpoint) for endpoint in endpoints):
             conversion.notes.append("to serve it, add it to an endpoint's `upstreams`")
+        if name in self._untouched:
+            conversion.notes.append("it replaces the starter of that name")
         self._seen.append((entry, name))
         self.upstreams[name] = conversion.settings
         return EntryReport(entry.name, name, conversion.settings.get("enabled", True), conversion.notes)
@@ -121,29 +123,13 @@ class _Plan:
             setting = ".".join(map(str, location))
             for name in _REQUIRED.findall(value):
                 if name in self._variables.sources or not self._environ.get(name):
-                    source = self._variables.sources.get(name, "the client read it from its environment")
+                    source = self._variables.sources.get(name, "the client had it in its environment")
                     needed.setdefault(name, Needed(name, setting, value, source))
         return list(needed.values())
 
-    def check(self, draft: Path) -> None:
-        """The edited file must say what it said before, and the new upstreams besides."""
-        added = {
-            name: _filled(settings) if settings.get("enabled", True) else {"enabled": False}
-            for name, settings in self.upstreams.items()
-        }
-        try:
-            if _read(draft) == self._before | {"upstreams": table(self._before, "upstreams") | added}:
-                return
-        except ConfigError:
-            pass
-        raise ConfigError(
-            f"{self._path}: cannot add to it without changing what it says; write `upstreams:` as a plain "
-            "block, or import into a new file with -c"
-        )
-
     def _name_for(self, entry: Entry) -> str:
         """A free name; or a ValueError that says why the entry needs none."""
-        draft = Conversion(entry, "draft", Variables(set()), self._path.absolute().parent).settings
+        draft = Conversion(entry, "draft", NewVariables(set()), self._path.absolute().parent).settings
         if self._is_the_gateway(draft):
             raise ValueError("it points at the gateway itself")
         for earlier, name in self._seen:
@@ -151,6 +137,8 @@ class _Plan:
             if same_place and replace(earlier, workspace=entry.workspace) == entry:
                 raise ValueError(f"the same as {name}")
         written = {name.lower(): each for name, each in table(self._before, "upstreams").items()}
+        if _cleaned(entry.name) in self._untouched:
+            del written[_cleaned(entry.name)]
         claimed = {"gateway", *(name.lower() for _, name in self._seen)}
         names = (name for name in _names(entry) if name.lower() not in claimed)
         while (name := next(names)).lower() in written:
@@ -168,7 +156,7 @@ class _Plan:
         bridged = settings.get("args", ()) if "mcp-remote" in words else ()
         for text in [settings.get("url", ""), *bridged]:
             try:
-                url = expand(text, self._environ, {})
+                url = self._expanded(text)
                 host, its_port = urlsplit(url).hostname or "", urlsplit(url).port
             except ValueError:
                 continue
@@ -190,14 +178,6 @@ class _Plan:
         return [message for _, message in rules.conflicts(Config.model_validate(trial), [name])]
 
 
-def _read(path: Path) -> dict[str, Any]:
-    document = Document(path, _EveryVariable())
-    if not isinstance(document.data.get("upstreams") or {}, dict):
-        document.report(("upstreams",), "expected `name: settings` pairs")
-    document.raise_problems()
-    return document.data
-
-
 def _names(entry: Entry) -> Iterator[str]:
     name = _cleaned(entry.name) or "server"
     yield name
@@ -213,16 +193,10 @@ def _cleaned(name: str) -> str:
 
 def _same_server(written: Any, settings: dict[str, Any]) -> bool:
     """One that the person has disabled counts as the same, so that importing again does not bring it back."""
-    same = all((table(written).get(key) or None) == _filled(settings.get(key)) for key in _IDENTITY)
+    same = all(_filled(table(written).get(key) or None) == _filled(settings.get(key)) for key in _IDENTITY)
     return same or written == {"enabled": False}
 
 
 def _filled(value: Any) -> Any:
-    """``value`` as ``_read`` would give it."""
-    if isinstance(value, dict):
-        return {key: _filled(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_filled(each) for each in value]
-    if isinstance(value, bool):
-        return str(value).lower()
-    return value and expand(value, _EveryVariable(), {})
+    """``value`` with a stand-in for each variable, since the person has yet to set them."""
+    return map_strings(value, lambda _, text: expand(text, lambda _: "1"))

@@ -1,27 +1,19 @@
 """Finding the entries in a client's settings file, as it is really saved."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from gateway.config.document import NO_BREAK_SPACE, ConfigError
+from gateway.config.document import NO_BREAK_SPACE, ConfigError, read_plain_yaml
+from gateway.importer.formats import FORMATS, Format
 
 MAX_LIST_BYTES = 64 * 2**20  # ~/.claude.json also holds history.
 
-# Where each client keeps its list. VS Code has one in mcp.json, settings, workspaces and dev containers.
-_PLACES = [
-    ("mcpServers",),
-    ("mcp_servers",),
-    ("servers",),
-    ("mcp.servers",),
-    ("mcp", "servers"),
-    ("settings", "mcp", "servers"),
-    ("customizations", "vscode", "mcp", "servers"),
-]
 # By the character at which the parser stopped.
 _HINTS = {
     "\\": "write each \\ of a Windows path as \\\\",
@@ -35,11 +27,8 @@ _HINTS = {
 _STRING = r'("[^"\\]*(?:\\.[^"\\]*)*"?)'
 _COMMENT = re.compile(rf"{_STRING}|//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[\]}}])", re.DOTALL)
-_CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".devcontainer"}
-_GEMINI_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
-
-# How a file refers to variables: `${NAME}` and its relatives; those and `$NAME`; or not at all.
-Syntax = Literal["braces", "bare", "none"]
+_CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".devcontainer", ".zed", ".roo", ".opencode"}
+_PLUGIN_FOLDER = ".claude-plugin"
 
 
 @dataclass(frozen=True)
@@ -48,19 +37,28 @@ class Entry:
 
     name: str
     fields: Any
+    format: Format
     disabled: bool
-    syntax: Syntax
     workspace: Path | None  # The project that it belongs to, and so its working folder.
+    plugin: Path | None  # The folder of the plugin that it belongs to.
     inputs: list[Any]
+    other_rules: list[str]  # The file's settings, outside the entry, that switch some of its tools.
 
 
 def read_entries(path: Path) -> list[Entry]:
-    data = _parse(path)
-    entries = list(_entries(data, _syntax(path, data), _workspace(path.absolute())))
-    for folder, project in table(data, "projects").items():
-        entries += _entries(project, "braces", Path(folder))
+    path = Path(os.path.normpath(path))
+    data, folder = _parse(path), path.absolute().parent
+    if folder.name == _PLUGIN_FOLDER:
+        entries = list(_plugin_entries(data, path, folder.parent))
+    elif (folder / _PLUGIN_FOLDER).is_dir() or path.name == "gemini-extension.json":
+        entries = list(_entries(data, path, plugin=folder))
+    else:
+        entries = list(_entries(data, path, workspace=_workspace(path.absolute())))
+    for project_folder, project in table(data, "projects").items():
+        entries += _entries(project, path, workspace=Path(project_folder))
     if not entries:
-        raise ConfigError(f"{path}: no servers under `mcpServers`, `servers`, `mcp.servers` or `mcp_servers`")
+        places = dict.fromkeys(f"`{each.place[0]}`" for each in FORMATS if 0 < len(each.place) < 3)
+        raise ConfigError(f"{path}: no servers under {', '.join(places)}")
     return entries
 
 
@@ -71,36 +69,62 @@ def table(data: Any, *keys: str) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def _entries(data: Any, syntax: Syntax, workspace: Path | None) -> Iterator[Entry]:
+def _plugin_entries(manifest: Any, path: Path, plugin: Path) -> Iterator[Entry]:
+    """A plugin's manifest holds its servers or names their files, besides the usual ``.mcp.json``."""
+    yield from _entries(manifest, path, plugin=plugin)
+    named = table(manifest).get("mcpServers")
+    files = [
+        plugin / each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)
+    ]
+    if (plugin / ".mcp.json").exists():
+        files.append(plugin / ".mcp.json")
+    for file in dict.fromkeys(files):
+        yield from _entries(_parse(file), file, plugin=plugin)
+
+
+def _entries(
+    data: Any, path: Path, workspace: Path | None = None, plugin: Path | None = None
+) -> Iterator[Entry]:
     switches = table(data) | table(data, "mcp")
     allowed = _listed(switches, "allowed", "allowMCPServers")
-    off = _listed(switches, "excluded", "excludeMCPServers", "disabledMcpServers")
-    for place in _PLACES:
-        inputs = _listed(table(data, *place[:-1]), "inputs", "mcp.inputs")
-        for name, fields in table(data, *place).items():
+    off = _listed(switches, "excluded", "excludeMCPServers", "disabledMcpServers", "disabledMcpjsonServers")
+    places_read: set[tuple[str, ...]] = set()
+    for format in FORMATS:
+        servers = table(data, *format.place)
+        is_fallback = not format.place and places_read
+        if format.place in places_read or is_fallback or not format.fits(path, servers):
+            continue
+        places_read.add(format.place)
+        if not format.place:
+            workspace, plugin = None, plugin or path.absolute().parent
+        inputs = _listed(table(data, *format.place[:-1]), "inputs", "mcp.inputs")
+        timeouts = (table(data, *keys[:-1]).get(keys[-1]) for keys in format.default_timeouts)
+        timeout = next(filter(None, timeouts), None)
+        rules = {key: str(table(data, key)) for key in format.tool_rules}
+        for name, fields in servers.items():
+            if timeout and isinstance(fields, dict):
+                fields = {"timeout": timeout} | fields
             disabled = name in off or bool(allowed and name not in allowed)
-            yield Entry(name, fields, disabled, syntax, workspace, inputs)
+            other_rules = [key for key, text in rules.items() if f"'{name}" in text]
+            yield Entry(name, fields, format, disabled, workspace, plugin, inputs, other_rules)
 
 
 def _listed(data: dict[str, Any], *keys: str) -> list[Any]:
     return [item for key in keys if isinstance(data.get(key), list) for item in data[key]]
 
 
-def _syntax(path: Path, data: Any) -> Syntax:
-    servers = table(data, "mcpServers")
-    has_gemini_keys = any(table(fields).keys() & _GEMINI_KEYS for fields in servers.values())
-    if servers and (has_gemini_keys or path.name == "settings.json"):
-        return "bare"
-    return "none" if table(data, "mcp_servers") else "braces"
-
-
 def _workspace(path: Path) -> Path | None:
     if path.parent.name in _CLIENT_FOLDERS and path.parent.parent != Path.home():
         return path.parent.parent
-    return path.parent if path.name.endswith((".mcp.json", ".code-workspace")) else None
+    in_project = path.name.endswith((".mcp.json", ".code-workspace"))
+    if in_project or (path.stem == "opencode" and path.parent.name != "opencode"):
+        return path.parent
+    return None
 
 
 def _parse(path: Path) -> Any:
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_plain_yaml(path)
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_LIST_BYTES + 1)
@@ -119,8 +143,18 @@ def _parse(path: Path) -> Any:
         stopped_at = "" if problem == "Unterminated string" else error.doc[error.pos : error.pos + 1]
         hint = _HINTS.get(stopped_at, "check the commas, quotes and braces")
         raise ConfigError(f"{path}:{error.lineno}: not valid JSON: {problem}; {hint}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}{_toml_hint(text, str(error))}") from None
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def _toml_hint(text: str, message: str) -> str:
+    """The parser gives a position alone, so the cause is looked for on that line."""
+    if not (position := re.search(r"at line (\d+)", message)):
+        return f"; {_HINTS['']}"
+    line = text.split("\n")[int(position[1]) - 1]
+    return next((f"; {hint}" for mark, hint in _HINTS.items() if mark not in ("", "'") and mark in line), "")
 
 
 def _parse_json(text: str) -> Any:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
+from pathlib import PurePath
 
 from gateway.config import secrets
 from gateway.config.variables import blanks, fill
+from gateway.importer.formats import Syntax
 from gateway.importer.lists import Entry, table
 
 _BRACES = r"\$\{(?P<inside>[^{}]*)\}"
@@ -14,10 +16,13 @@ _REFERENCE = {
     "braces": re.compile(_BRACES),
     # Gemini CLI leaves an unset one as it is, so the `$` in a password must not be taken for one.
     "bare": re.compile(rf"{_BRACES}|(?<![a-z\d$])\$(?P<bare>[A-Z][A-Z\d]*\b|[A-Za-z]*_\w*)", re.ASCII),
+    "opencode": re.compile(r"\{(?P<inside>(?:env|file):[^{}]*)\}"),
     "none": re.compile("(?!)"),
 }
 _VARIABLE = re.compile(r"(?:env:|localEnv:)?([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
-_WORKSPACE = {"workspaceFolder", "workspaceRoot", "CLAUDE_PROJECT_DIR"}
+_WORKSPACE = {"workspaceFolder", "workspaceRoot", "workspacePath", "CLAUDE_PROJECT_DIR"}
+_PLUGIN = {"CLAUDE_PLUGIN_ROOT", "extensionPath"}
+_CLIENT_VALUE = re.compile(r"/$|(input|config|command|workspaceFolder|file):.|user_config\..")
 _CONSTANTS = {"userHome": "${HOME}", "pathSeparator": "/", "/": "/"}
 _COMMON_WORDS = {"API", "KEY", "TOKEN", "AUTH", "SECRET", "ACCESS", "MCP", "SERVER"}
 
@@ -25,7 +30,7 @@ SecretDetector = Callable[[str, str], Iterator[secrets.Found]]
 
 
 @dataclass
-class Variables:
+class NewVariables:
     """The variables that an import uses. Two secrets never share one, or a server would get another's."""
 
     taken: set[str]
@@ -45,8 +50,9 @@ class Variables:
 class Translator:
     """Translates one entry's values. References are held as blanks while the rest is searched for secrets."""
 
-    def __init__(self, entry: Entry, upstream: str, variables: Variables) -> None:
+    def __init__(self, entry: Entry, syntax: Syntax, upstream: str, variables: NewVariables) -> None:
         self._entry = entry
+        self._syntax = syntax
         self._upstream = upstream
         self._variables = variables
 
@@ -54,7 +60,7 @@ class Translator:
         self, name: str, text: str, find: SecretDetector = secrets.in_value, own: Iterable[str] = ()
     ) -> str:
         """``own`` names the variables that the server is given, which its command line expands itself."""
-        text = _REFERENCE[self._entry.syntax].sub(lambda match: self._hold(match, own), text)
+        text = _REFERENCE[self._syntax].sub(lambda match: self._hold(match, own), text)
         pieces, done = [], 0
         for start, end, label in sorted(find(name, text), key=lambda found: (found.start, -found.end)):
             secret = text[start:end]
@@ -83,9 +89,9 @@ class Translator:
             return str(workspace)
         if workspace and inside == "workspaceFolderBasename":
             return workspace.name
-        known = _VARIABLE.fullmatch(inside) or re.match(
-            r"/$|(input|config|command|workspaceFolder):.", inside
-        )
+        if self._entry.plugin and inside in _PLUGIN:
+            return str(self._entry.plugin)
+        known = _VARIABLE.fullmatch(inside) or _CLIENT_VALUE.match(inside)
         return f"\0{inside}\0" if known and inside not in own else match[0]
 
     def _release(self, text: str) -> str:
@@ -94,8 +100,11 @@ class Translator:
     def _reference(self, inside: str) -> str:
         if inside in _CONSTANTS:
             return _CONSTANTS[inside]
-        if inside.startswith("input:"):
-            return self._input(inside.removeprefix("input:"))
+        if asked := re.match(r"input:|user_config\.", inside):
+            return self._input(inside[asked.end() :])
+        if inside.startswith("file:"):  # A list may come from anyone, so it never makes us read a file.
+            path = inside.removeprefix("file:")
+            return self.secret(PurePath(path).stem, inside, f"the client read it from the file {path}")
         variable = _VARIABLE.fullmatch(inside)
         if not variable or inside.startswith(("workspaceFolder", "workspaceRoot")):
             return self._variables.new(

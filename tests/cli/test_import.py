@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from gateway.cli.import_ import command
+from gateway.cli.init import STARTER
 from gateway.config import load_config
 from gateway.importer.importing import import_servers
 
@@ -438,3 +439,128 @@ def test_the_real_command_starts_a_config(tmp_path):
     done = subprocess.run(run, cwd=tmp_path, env={}, capture_output=True, text=True, check=True)
     assert done.stdout.startswith("Added 4 of 4 servers to config.yaml.")
     assert (tmp_path / "config.yaml").read_text().startswith("upstreams:\n  files:\n")
+
+
+def test_opencode(mover):
+    upstreams = mover.move(LISTS / "opencode.jsonc")
+    assert list(upstreams) == ["notes", "tracker", "chat"]
+    notes, tracker, chat = upstreams.values()
+    assert (notes.command, notes.args, notes.timeout) == ("npx", ("-y", "notes-server", "${literal}"), 2.5)
+    assert notes.env == {"NOTES_TOKEN": "<NOTES_TOKEN>", "REGION": "<REGION>"}
+    assert mover.notes["notes"] == "not carried over: its rules under the file's `tools`"
+    assert (tracker.oauth, tracker.headers) == (None, {"Authorization": "Bearer <TRACKER>"})
+    assert chat.oauth.scopes == ("read", "write")
+    assert chat.oauth.redirect_uri == "http://127.0.0.1:19876/mcp/oauth/callback"
+
+
+def test_opencode_2(mover):
+    servers = {"s": {"type": "local", "command": ["x", "{env:A}"]}}
+    text = json.dumps({"mcp": {"timeout": {"startup": 9000, "request": 3000}, "servers": servers}})
+    (upstream,) = mover.move(mover.save("app/opencode.json", text)).values()
+    assert (upstream.args, upstream.timeout, upstream.connect_timeout) == (("<A>",), 3, 9)
+    assert upstream.cwd == mover.folder / "app"
+
+
+def test_zed(mover):
+    db, old, docs = mover.move(LISTS / "zed.json").values()
+    assert (db.args, db.timeout, docs.timeout) == (("--password", "<DB_PASSWORD>"), 1200, 30)
+    assert (old.command, old.args, old.env, mover.notes["old"]) == ("old-server", ("-v",), {"MODE": "a"}, "")
+    assert "does not say how to start it" in mover.notes["from-extension"]
+
+
+def test_goose(mover):
+    forge, wiki = mover.move(LISTS / "goose.yaml").values()
+    assert (forge.command, forge.timeout, forge.include) == ("npx", 1800, ("*",))
+    assert forge.env == {"FORGE_TOKEN": "<FORGE_TOKEN>", "PYTHON": "3.10"}
+    assert wiki.headers == {"Authorization": "Bearer <WIKI_TOKEN>", "X-Team": "<WIKI_TEAM>"}
+    assert (wiki.include, mover.notes["forge"], mover.notes["wiki"]) == (("read_page",), "", "")
+    assert "a part or an extension of the client" in mover.notes["developer"]
+
+
+def test_windsurf_cannot_make_the_gateway_read_a_file(mover):
+    entry = {"serverUrl": "https://h.example/${env:TEAM}", "headers": {"X-Key": "${file:~/.ssh/id}"}}
+    result = mover.run(mover.save("mcp_config.json", json.dumps({"mcpServers": {"s": entry}})))
+    assert "S_ID: the client read it from the file ~/.ssh/id" in result.output
+    assert "file:" not in mover.config.read_text()
+
+
+@pytest.mark.parametrize(
+    ("file", "timeout", "seconds", "note"),
+    [
+        ("cline_mcp_settings.json", 1800, 1800, ""),
+        ("cline_mcp_settings.json", 7200, 7200, ""),
+        (".mcp.json", 1800, 1.8, ""),
+        ("copy.json", 1800, 1800, "read as seconds"),
+        ("copy.json", 60000, 60, ""),
+    ],
+)
+def test_a_timeout_keeps_its_unit(mover, file, timeout, seconds, note):
+    text = json.dumps({"mcpServers": {"s": {"command": "x", "timeout": timeout, "autoApprove": []}}})
+    assert mover.move(mover.save(file, text))["s"].timeout == seconds
+    assert note in mover.notes["s"]
+    assert bool(note) == bool(mover.notes["s"])
+
+
+@pytest.mark.parametrize("file", [".mcp.json", ".claude-plugin/plugin.json"])
+def test_a_plugin(mover, file):
+    entry = {"command": "${CLAUDE_PLUGIN_ROOT}/run", "env": {"TEAM": "${user_config.team}"}}
+    mover.save("kit/.mcp.json", json.dumps({"s": entry}))
+    mover.save("kit/.claude-plugin/plugin.json", json.dumps({"name": "kit", "mcpServers": "./.mcp.json"}))
+    (upstream,) = mover.move(mover.folder / "kit" / file).values()
+    assert (upstream.command, upstream.env) == (f"{mover.folder}/kit/run", {"TEAM": "<S_TEAM>"})
+
+
+@pytest.mark.parametrize(
+    ("oauth", "uri", "note"),
+    [
+        ({"callbackPort": 3118}, "http://localhost:3118/callback", "toolway login"),
+        ({"redirectUri": "http://localhost:7777/oauth/callback"}, "http://localhost:7777/oauth/callback", ""),
+        ({"redirectUri": "cursor://callback"}, None, "redirect URI was not carried over"),
+        ({"tokenUrl": "https://id.example/token"}, None, "not carried over: oauth.tokenUrl"),
+    ],
+)
+def test_a_sign_in_keeps_its_redirect(mover, oauth, uri, note):
+    upstream = mover.move({"s": {"url": "https://h.example", "oauth": {"clientId": "me"} | oauth}})["s"]
+    assert (upstream.oauth.client_id, upstream.oauth.redirect_uri) == ("me", uri)
+    assert note in mover.notes["s"]
+
+
+def test_a_container_gets_the_variables_that_it_inherited(mover):
+    args = ["run", "-e", "FORGE_TOKEN", "--env=REGION", "-e", "MODE", "-e", "A=1", "-eHOST_ID", "image"]
+    env = mover.move({"s": {"command": "docker", "args": args, "env": {"MODE": "x"}}})["s"].env
+    assert env == {"FORGE_TOKEN": "<FORGE_TOKEN>", "REGION": "<REGION>", "MODE": "x", "HOST_ID": "<HOST_ID>"}
+
+
+@pytest.mark.parametrize(
+    ("entry", "note"),
+    [
+        ({"command": "sh", "args": ["-c", "A_B=1; run $TEAM $A_B $HOME"]}, "its script reads TEAM;"),
+        (
+            {"command": "x", "url": "http://h.example", "headers": {"A": "b"}},
+            "not carried over: url, headers",
+        ),
+        ({"url": "http://h.example", "env": {"A": "b"}}, "not carried over: env"),
+    ],
+)
+def test_what_cannot_be_kept_is_named(mover, entry, note):
+    mover.move({"s": entry})
+    assert note in mover.notes["s"]
+
+
+def test_untouched_starters_give_way(mover):
+    mover.config.write_text(STARTER.read_text().replace("[mcp-server-time]", "[mcp-server-time, --mine]"))
+    servers = {"git": {"command": "my-git"}, "time": {"command": "my-time"}}
+    upstreams = mover.move(servers)
+    commands = {name: each.command for name, each in upstreams.items()}
+    assert commands == {"time": "uvx", "git": "my-git", "time-2": "my-time"}
+    assert upstreams["git"].include == ("*",)
+    assert "# A server that keeps files." in mover.config.read_text()
+    assert mover.run(servers).output.startswith("Added 0 of")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("```toml\n[mcp_servers.a]\n```\n", "remove the ``` lines"), ("a\xa0= 1\n", "no-break spaces")],
+)
+def test_pasted_toml_gets_its_cause(mover, text, cause):
+    assert cause in mover.run(mover.save("a.toml", text)).stderr

@@ -160,3 +160,35 @@ def test_a_file_that_cannot_be_read(tmp_path):
         load_config(tmp_path / "config.yaml")
     with pytest.raises(ConfigError, match="Is a directory"):
         load_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("&Xk29fq", "leading &"),
+        ("&Xk29:fq", "leading &"),
+        ("&correct horse battery", "leading &"),
+        ("!Xk29fq", "leading !"),
+        ("!!Xk29fq", "leading !"),
+        ("! Xk29fq", "leading !"),
+        ("#Xk29fq", "leading #"),
+        ("|", "leading |"),
+        (">2", "leading >"),
+        ('"C:\\temp\\new"', "Windows path in single quotes"),
+    ],
+)
+def test_a_value_that_yaml_would_change_is_an_error(problems, typed, cause):
+    error = problems(f"upstreams:\n  a:\n    command: x\n    env:\n      A: {typed}\n")
+    assert error.startswith("5: upstreams.a.env.A: ")
+    assert cause in error
+    assert "Xk29" not in error
+
+
+def test_a_folder_or_a_list_that_yaml_would_change_is_an_error(problems):
+    assert 'write "~"' in problems("upstreams: {a: {command: x, cwd: ~}}")
+    assert "indent the items" in problems("upstreams:\n  a:\n    command: x\n    args:\n    - a\n      - b\n")
+
+
+def test_anchors_tags_and_comments_that_are_meant_still_work(load):
+    text = "upstreams:\n  a:\n    command: &c x\n    cwd:  # Later\n    args: [*c, !!str 1, 'C:\\temp']\n"
+    assert load(text).upstreams["a"].args == ("x", "1", "C:\\temp")

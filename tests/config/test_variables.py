@@ -90,3 +90,24 @@ def test_route_and_caller_values_wait_for_a_request(load):
     upstream = load(text, A="a").upstreams["a"]
     assert upstream.blanks == ("caller.name", "route.org")
     assert fill(upstream.args[0], str.upper) == "ROUTE.ORG/a/CALLER.NAME"
+
+
+def test_an_unset_variable_can_disable_its_own_key_or_upstream_alone(load, problems):
+    text = """
+        upstreams:
+          a: {url: "${A_URL}"}
+          b: {command: x}
+        auth:
+          keys:
+            bob: ${BOB_KEY}
+    """
+    config = load(text, flags={"disable_unset": True})
+    assert list(config.upstreams) == ["b"]
+    assert config.access.keys["bob"].allow == ()
+    assert config.access.keys["bob"].key != load(text, flags={"disable_unset": True}).access.keys["bob"].key
+    upstream, key = config.origin.disabled
+    assert (upstream[:2], key[:2]) == (("upstream", "a"), ("key", "bob"))
+    assert "config.yaml:6: auth.keys.bob: the variable BOB_KEY is not set" in key.reason
+    assert "PORT is not set" in problems(
+        "upstreams:\nserver:\n  port: ${PORT}", flags={"disable_unset": True}
+    )
