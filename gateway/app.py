@@ -10,12 +10,16 @@ import structlog
 from aiohttp import web
 
 from gateway.access.identity import Gatekeeper
-from gateway.catalog.pins import Pins, pin_file, read_pins
+from gateway.access.limits import Limiter
+from gateway.catalog.pins import pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
 from gateway.protocol.caller import RequestContext
+from gateway.routing.pipeline import Pipeline
+from gateway.routing.resources import ResourceLinks
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current, Runtime
+from gateway.routing.subscriptions import Listeners
 from gateway.server.dispatcher import Dispatcher
 from gateway.server.http import HttpFront
 from gateway.server.listener import HttpServer
@@ -26,31 +30,45 @@ from gateway.telemetry.activity import Activity
 from gateway.telemetry.logs import configure_logs, flush_logs
 from gateway.telemetry.redaction import hide
 from gateway.upstreams.instance import Instance
-from gateway.upstreams.pool import Pool
+from gateway.upstreams.pool import Plan, Pool
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
 log = structlog.get_logger()
 
+# Indexing waits this long after a change, so that it takes no time from the first calls, and is not
+# repeated for each of many upstreams.
+INDEX_DELAY = 0.5
+
 
 class Gateway:
-    """Made inside a running event loop. The upstreams begin to start at once."""
+    """Owns every part that outlives a reload, and replaces the runtime that those parts read.
+
+    It is made inside a running event loop, and its upstreams begin to start at once.
+    """
 
     def __init__(self, config: Config) -> None:
         pins, self._tracer = read_pins(config), _tracer(config)
-        self._current = Current(Runtime(config, None))
         try:
-            self.store = open_store(config.redis)
+            self.store = store = open_store(config.redis)
         except StoreError as error:
             raise ConfigError(f"redis: {error}") from None
-        self.pool = Pool(self.store, config.server.state_dir, self._instance_changed)
-        self.activity = Activity(self._upstreams_up)
-        self.router = Router(self.pool, self.store, self.activity, self._tracer)
-        self._dispatcher = Dispatcher(self._current, self.router, self.store)
-        self._front = HttpFront(self._current, self._dispatcher, self.activity, {"console": self._console})
+        self.pool = Pool(store, config.server.state_dir, self._instance_changed)
+        self.activity = activity = Activity(self._upstreams_up)
+        self._current = current = Current(Runtime(config, self.pool, store, None))
+        links = ResourceLinks(store)
+        router = Router(current, Pipeline(current, links, Limiter(store), activity, self._tracer), activity)
+        self._listeners = Listeners(current, links)
+        self._dispatcher = Dispatcher(current, router, self._listeners, store)
+        self._front = HttpFront(current, self._dispatcher, activity, {"console": self._console})
+        self._indexes_stale = asyncio.Event()
         self._tasks = Tasks()
-        self._apply(config, pins)
+        self._swap_in(current.runtime, self.pool.plan(config, pins))
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._current.runtime
 
     @property
     def config(self) -> Config:
@@ -60,43 +78,57 @@ class Gateway:
     def gatekeeper(self) -> Gatekeeper:
         return self._current.runtime.gatekeeper
 
-    def _instance_changed(self, instance: Instance) -> None:
-        self.router.instance_changed(instance)
-
-    def _upstreams_up(self) -> dict[str, bool]:
-        return {
-            name: not any(each.failure for each in self.pool.instances(name))
-            for name in self.config.upstreams
-        }
-
-    async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
-        from gateway.console import serve_console
-
-        return await serve_console(request, self.router, self.gatekeeper)
-
-    def _apply(self, config: Config, pins: Pins | None) -> None:
-        """No ``await`` in here, so no request ever sees a mixture of two configs."""
-        plan = self.pool.plan(config, pins)
-        self._current.replace(Runtime(config, self._current.runtime))
-        hide(config.secrets, lasting=True)
-        self.pool.adopt(plan)
-        self._dispatcher.stop_revoked_callers()
-        self.router.configure(config)
-
     async def reload(self, load: Callable[[], Config]) -> None:
+        """Build all of the new state beside the old, and swap it in only if nothing failed."""
         try:
             config = await asyncio.to_thread(load)
             pins = await asyncio.to_thread(read_pins, config)
             for key, value in _fixed_at_start(config).items():
                 if value != _fixed_at_start(self.config)[key]:
                     raise ConfigError(f"`{key}` cannot change while the gateway runs; restart it")
+            runtime = Runtime(config, self.pool, self.store, self.runtime)
+            plan = self.pool.plan(config, pins)
         except ConfigError as error:
             log.error("config.rejected", reason=str(error), serving="the previous config")
             return
         configure_logs(config.telemetry.log_level, config.telemetry.log_format)
         self.activity.rebind_log()
-        self._apply(config, pins)
+        self._swap_in(runtime, plan)
         log.info("config.reloaded")
+
+    def _swap_in(self, runtime: Runtime, plan: Plan) -> None:
+        """Nothing here waits or can fail, so no request ever sees a mixture of two configs."""
+        hide(runtime.config.secrets, lasting=True)
+        self._current.replace(runtime)
+        self.pool.adopt(plan)
+        self._dispatcher.stop_revoked_callers()
+        self._listeners.refresh()
+        self._indexes_stale.set()
+
+    def _instance_changed(self, instance: Instance) -> None:
+        self.runtime.views.changed(instance)
+        if not instance.closed:
+            self._listeners.refresh(instance)
+            self._indexes_stale.set()
+
+    async def _keep_indexes_built(self) -> None:
+        """Build the search indexes before the first search needs them, and again after each change."""
+        while await self._indexes_stale.wait():
+            await asyncio.sleep(INDEX_DELAY)
+            self._indexes_stale.clear()
+            try:
+                await self.runtime.views.build_indexes()
+            except Exception:  # The next change may mend it, and a search builds its own index anyway.
+                log.exception("index.failed")
+
+    def _upstreams_up(self) -> dict[str, bool]:
+        instances = self.pool.instances
+        return {name: not any(each.failure for each in instances(name)) for name in self.config.upstreams}
+
+    async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
+        from gateway.console import serve_console
+
+        return await serve_console(request, self.runtime, self.activity)
 
     async def follow(self, watch: Watch, load: Callable[[], Config]) -> None:
         """Reload when the config or the pins change."""
@@ -131,7 +163,7 @@ class Gateway:
             await front.finish(self.config.server.drain_timeout)
 
     def _start_serving(self) -> None:
-        self._tasks.spawn(self.router.keep_indexes_warm())
+        self._tasks.spawn(self._keep_indexes_built())
         self._tasks.spawn(self.store.bus.run())
 
     async def _drain(self, listener: HttpServer | None) -> None:
@@ -154,7 +186,7 @@ class Gateway:
 
     async def __aexit__(self, *exception: object) -> None:
         await self._tasks.cancel()
-        await self.router.close()
+        await self._listeners.close()
         await self.pool.close()
         await self.store.close()
         if self._tracer:

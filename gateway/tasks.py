@@ -1,7 +1,8 @@
 """Background tasks that have an owner, so that none is lost and none outlives it."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import structlog
@@ -11,7 +12,29 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
+# Reloads and listings use the event loop's own executor, so they never queue behind callers' work.
+_callers_executor = ThreadPoolExecutor(2, thread_name_prefix="callers")
+
+
+def in_callers_thread(function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+    """Run long work that a caller asked for, such as a select, beside the event loop."""
+    return asyncio.get_running_loop().run_in_executor(_callers_executor, function, *arguments)
+
+
+async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Wait for all of them at once. If one fails, cancel the others and raise its error."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Tasks:
+    """Owns some background tasks. It logs any that fails, and its owner waits for or cancels the rest."""
+
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
 

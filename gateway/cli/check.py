@@ -44,10 +44,10 @@ def command(
 async def _check(config: Config, key: str | None, values: dict[str, str]) -> Json:
     async with Gateway(config) as gateway:
         context, untried = await try_upstreams(gateway, key, values)
-        upstreams = upstream_status(gateway.router)
+        upstreams = upstream_status(gateway.runtime)
         listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
-        catalogs = [gateway.router.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
+        catalogs = [gateway.runtime.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
     problems = [each.reason for each in config.origin.disabled]
     warnings = [f"{name} was not tried: {why}" for name, why in untried.items()]
     for status in upstreams:

@@ -64,7 +64,7 @@ async def gateway_url(
     with listening:
         async with Gateway(config) as gateway, gateway.serving_http(listening):
             if settle and not any(each.blanks for each in config.upstreams.values()):
-                await gateway.router.views.of(RequestContext(ANYONE, target.endpoint, {})).settle(
+                await gateway.runtime.views.of(RequestContext(ANYONE, target.endpoint, {})).settle(
                     patience=START_TIMEOUT
                 )
             yield f"http://127.0.0.1:{listening.getsockname()[1]}{target.path}"

@@ -1,4 +1,4 @@
-"""What the page shows. Each function answers one data route, from the router and the URL's query."""
+"""What the page shows. Each function answers one data route, from the runtime and the URL's query."""
 
 import time
 from collections.abc import Mapping
@@ -15,10 +15,11 @@ from gateway.metatools.search import search_tools
 from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.revisions import MODERN
-from gateway.routing.router import Router
+from gateway.routing.description import listed_tools
+from gateway.routing.runtime import Runtime
 from gateway.routing.status import context_bytes, upstream_status
-from gateway.routing.tools import listed_tools
 from gateway.routing.views import View
+from gateway.telemetry.activity import Activity
 
 Query = Mapping[str, str]
 
@@ -29,12 +30,12 @@ class BadQuery(Exception):
     """The message says what is wrong with the URL's query."""
 
 
-async def status(router: Router, query: Query) -> Json:
+async def status(runtime: Runtime, activity: Activity, query: Query) -> Json:
     """An endpoint that a reload removed gives way to the first, so that an open page carries on."""
-    config, activity = router.config, router.activity
+    config = runtime.config
     name = query.get("endpoint", "")
     name = name if name in config.endpoints else next(iter(config.endpoints))
-    view = _view(router, name)
+    view = _view(runtime, name)
     return {
         "version": __version__,
         "now": time.time(),
@@ -43,27 +44,27 @@ async def status(router: Router, query: Query) -> Json:
         "endpoint": {
             "name": name,
             "searched": list(view.searched),
-            "leftOut": _with_blanks(router, name),
+            "leftOut": _with_blanks(runtime, name),
             **_context(view),
         },
-        "upstreams": upstream_status(router),
+        "upstreams": upstream_status(runtime),
         "totals": activity.totals(),
         "calls": [call._asdict() for call in reversed(activity.recent)],
     }
 
 
-async def search(router: Router, query: Query) -> Json:
+async def search(runtime: Runtime, activity: Activity, query: Query) -> Json:
     """The answer of ``search_tools`` itself, and its size."""
-    view = _view(router, _endpoint(router, query))
+    view = _view(runtime, _endpoint(runtime, query))
     arguments = {key: query[key] for key in ("query", "server", "offset", "detail") if key in query}
     result = await search_tools(arguments, view, view.settings.max_output_bytes)
     text = result["content"][0]["text"].encode()
     return {"answer": Raw(text), "bytes": len(text)}
 
 
-async def listed(router: Router, query: Query) -> Json:
+async def listed(runtime: Runtime, activity: Activity, query: Query) -> Json:
     """A page of ``tools/list``, in the shape of a search's answer."""
-    tools = listed_tools(_view(router, _endpoint(router, query)), MODERN)
+    tools = listed_tools(_view(runtime, _endpoint(runtime, query)), MODERN)
     if not (offset := query.get("offset", "0")).isdecimal() or len(offset) > 9:
         raise BadQuery("`offset` must be a whole number.")
     start, end = int(offset), int(offset) + DEFAULT_LIMIT
@@ -71,10 +72,10 @@ async def listed(router: Router, query: Query) -> Json:
     return {"answer": Raw(text), "bytes": len(text)}
 
 
-async def connect(router: Router, query: Query) -> Json:
+async def connect(runtime: Runtime, activity: Activity, query: Query) -> Json:
     """``base`` is where the browser reached the gateway: a better guess than the address it listens on."""
-    config = router.config
-    endpoint = config.endpoints[_endpoint(router, query)]
+    config = runtime.config
+    endpoint = config.endpoints[_endpoint(runtime, query)]
     base = config.server.public_url or query.get("base") or config.server.local_url
     url = base.rstrip("/") + endpoint.path_with({name: name.upper() for name in endpoint.params})
     needs_key = bool(config.access and any(not key.metrics for key in config.access.keys.values()))
@@ -94,22 +95,22 @@ async def connect(router: Router, query: Query) -> Json:
     return {"url": url, "clients": clients}
 
 
-def _endpoint(router: Router, query: Query) -> str:
-    names = router.config.endpoints
+def _endpoint(runtime: Runtime, query: Query) -> str:
+    names = runtime.config.endpoints
     if (name := query.get("endpoint") or next(iter(names))) not in names:
         raise BadQuery(f"No endpoint is named [{name[:100]}]; there are: {', '.join(names)}.")
     return name
 
 
-def _with_blanks(router: Router, endpoint: str) -> list[str]:
-    config = router.config
+def _with_blanks(runtime: Runtime, endpoint: str) -> list[str]:
+    config = runtime.config
     return [name for name in config.upstreams_of(config.endpoints[endpoint]) if config.upstreams[name].blanks]
 
 
-def _view(router: Router, endpoint: str) -> View:
+def _view(runtime: Runtime, endpoint: str) -> View:
     """All of an endpoint but the upstreams that need a route or a caller: a view would start those."""
-    onlooker = replace(ANYONE, deny=tuple(f"{name}/*" for name in _with_blanks(router, endpoint)))
-    return router.views.of(RequestContext(onlooker, endpoint, {}))
+    onlooker = replace(ANYONE, deny=tuple(f"{name}/*" for name in _with_blanks(runtime, endpoint)))
+    return runtime.views.of(RequestContext(onlooker, endpoint, {}))
 
 
 def _context(view: View) -> Json:

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from aiohttp import web
 
-from gateway.access.identity import Gatekeeper
 from gateway.console import data
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import Forbidden
-from gateway.routing.router import Router
+from gateway.routing.runtime import Runtime
+from gateway.telemetry.activity import Activity
 from gateway.telemetry.redaction import redact_json
 
 _STATIC = Path(__file__).with_name("static")
@@ -35,13 +35,13 @@ _HEADERS = {
 }
 
 
-async def serve_console(request: web.BaseRequest, router: Router, gatekeeper: Gatekeeper) -> web.Response:
-    response = await _respond(request, router, gatekeeper)
+async def serve_console(request: web.BaseRequest, runtime: Runtime, activity: Activity) -> web.Response:
+    response = await _respond(request, runtime, activity)
     response.headers.update(_HEADERS)
     return response
 
 
-async def _respond(request: web.BaseRequest, router: Router, gatekeeper: Gatekeeper) -> web.Response:
+async def _respond(request: web.BaseRequest, runtime: Runtime, activity: Activity) -> web.Response:
     path = request.rel_url.raw_path.removeprefix("/console")
     if request.method not in ("GET", "HEAD"):
         return web.Response(status=405, text="The console only takes GET.", headers={"Allow": "GET, HEAD"})
@@ -52,10 +52,10 @@ async def _respond(request: web.BaseRequest, router: Router, gatekeeper: Gatekee
         return web.Response(body=body, content_type=kind, charset="utf-8")
     if path not in _DATA:
         return _json({"error": {"message": "There is nothing at this path."}}, 404)
-    if not (await gatekeeper.identify(request.headers.get("Authorization"), "/console")).admin:
+    if not (await runtime.gatekeeper.identify(request.headers.get("Authorization"), "/console")).admin:
         raise Forbidden("The console needs a key with `admin: true`.")
     try:
-        return _json(await _DATA[path](router, request.query))
+        return _json(await _DATA[path](runtime, activity, request.query))
     except data.BadQuery as error:
         return _json({"error": {"message": str(error)}}, 400)
 

@@ -1,14 +1,12 @@
 """``execute_tools``: runs calls in order, up to the first error or the first entry that does not fit."""
 
-import asyncio
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gateway.catalog.names import READ_RESULT
-from gateway.catalog.tools import Tool
 from gateway.config.endpoint import ToolSearchSettings
 from gateway.metatools.definitions import Batch, InvalidInput, Reading
 from gateway.metatools.envelope import Attachments, Envelope, answer, invalid, outlines
@@ -29,40 +27,45 @@ from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.messages import text_block
 from gateway.store import StoreError
-from gateway.telemetry.activity import Activity, Outcome
+from gateway.tasks import in_callers_thread
+from gateway.telemetry.activity import Activity
 
 MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
 
-_BUILT_IN = "gateway"  # The upstream that the audit log names for reading a saved result.
+T = TypeVar("T")
+# A call's arguments, or a function that works them out from earlier results once the tool has been found.
+Arguments = Json | Callable[[], Awaitable[Json]]
 
 
-class Step(NamedTuple):
+class Item(NamedTuple):
+    """One call of a batch, with the references that its arguments hold."""
+
     name: str
     arguments: Json
     select: str | None
-    references: list[Json]  # Those in its arguments.
+    references: list[Json]
 
 
-def plan(arguments: Any, max_calls: int) -> list[Step]:
+def plan(arguments: Any, max_calls: int) -> list[Item]:
     """Check a batch's shape, selects and references before any call runs. Raises ``InvalidInput``."""
-    steps: list[Step] = []
+    items: list[Item] = []
     compiled: set[str] = set()
     for call in Batch.read(arguments, max_calls=max_calls).calls:
-        step = Step(call.name, call.arguments or {}, call.select, references_in(call.arguments or {}))
+        item = Item(call.name, call.arguments or {}, call.select, references_in(call.arguments or {}))
         try:
-            if step.select or step.references:
-                check_references(step.references, len(steps))
-                _compile_selects(step, compiled)
+            if item.select or item.references:
+                check_references(item.references, len(items))
+                _compile_selects(item, compiled)
         except SelectError as error:
-            raise InvalidInput(f"calls.{len(steps)}: the select {error}", Batch.shape) from None
+            raise InvalidInput(f"calls.{len(items)}: the select {error}", Batch.shape) from None
         except ValueError as error:
-            raise InvalidInput(f"calls.{len(steps)}: {error}", Batch.shape) from None
-        steps.append(step)
-    return steps
+            raise InvalidInput(f"calls.{len(items)}: {error}", Batch.shape) from None
+        items.append(item)
+    return items
 
 
-def _compile_selects(step: Step, compiled: set[str]) -> None:
-    expressions = filter(None, [step.select, *(each.get("select") for each in step.references)])
+def _compile_selects(item: Item, compiled: set[str]) -> None:
+    expressions = filter(None, [item.select, *(each.get("select") for each in item.references)])
     new = [each for each in dict.fromkeys(expressions) if each not in compiled]
     compiled.update(new)
     if sum(map(len, compiled)) > MAX_SELECT_CHARACTERS:
@@ -102,14 +105,16 @@ class BatchProgress:
 
 
 class Toolbox(Protocol):
-    """The caller's tools. Finding and calling raise ``RpcError`` with a message for the model."""
+    """Sends a batch's calls down the gateway's call path. It raises ``RpcError`` with words for the model."""
 
-    async def resolve(self, name: str) -> Tool: ...
+    def call(
+        self, name: str, arguments: Arguments, on_progress: Callable[[Json], None]
+    ) -> Awaitable[Json]: ...
 
-    async def call(self, tool: Tool, arguments: Json, on_progress: Callable[[Json], None]) -> Json: ...
-
-    def record(self, upstream: str, name: str, outcome: Outcome, seconds: float = 0) -> None:
-        """The audit event of a call that never came to ``call``."""
+    def call_builtin(
+        self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[T]]
+    ) -> Awaitable[T]:
+        """Make a call under the same limits and audit, but have ``run`` do it in place of an upstream."""
 
 
 @dataclass(slots=True)
@@ -131,7 +136,7 @@ class _Outcome:
 class BatchRun:
     """One ``execute_tools`` request. It owns the results so far, and saves them if the batch stops early."""
 
-    _steps: list[Step]
+    _items: list[Item]
     _progress: BatchProgress
 
     def __init__(
@@ -152,12 +157,12 @@ class BatchRun:
 
     async def run(self, arguments: Any) -> Json:
         try:
-            self._steps = plan(arguments, self._settings.max_tool_calls)
+            self._items = plan(arguments, self._settings.max_tool_calls)
         except InvalidInput as error:
             return invalid(error, self._limit)
-        self._progress = BatchProgress(self._caller, len(self._steps))
-        for step in self._steps:
-            self._outcomes.append(outcome := await self._run_step(step))
+        self._progress = BatchProgress(self._caller, len(self._items))
+        for item in self._items:
+            self._outcomes.append(outcome := await self._run_item(item))
             self._progress.call_finished()
             if outcome.missed_in is not None:
                 outcome.entry = await self._with_outline(outcome.missed_in, outcome.entry)
@@ -168,68 +173,59 @@ class BatchRun:
         ok = not outcome.is_error
         return answer(self._envelope.finish(ok), ok, self._attachments.blocks)
 
-    async def _run_step(self, step: Step) -> _Outcome:
+    async def _run_item(self, item: Item) -> _Outcome:
         try:
-            return await self._present(step, await self._call(step))
+            return await self._call(item)
         except BadReference as error:
-            return _Outcome.failed(step.name, f"Tool [{step.name}] was not run. {error}", error.index)
+            return _Outcome.failed(item.name, f"Tool [{item.name}] was not run. {error}", error.index)
         except (RpcError, StoreError, InvalidInput) as error:
-            return _Outcome.failed(step.name, str(error))
+            return _Outcome.failed(item.name, str(error))
         except (MalformedJson, RecursionError) as error:
             return _Outcome.failed(
-                step.name, f"Tool [{step.name}] ran, but its answer cannot be read: {error}."
+                item.name, f"Tool [{item.name}] ran, but its answer cannot be read: {error}."
             )
 
-    async def _call(self, step: Step) -> Result:
-        tool = None if step.name == READ_RESULT else await self._toolbox.resolve(step.name)
-        try:
-            arguments = await self._fill_references(step) if step.references else step.arguments
-            if tool is None:
-                started = time.perf_counter()
-                saved = await self._read_saved(Reading.read(arguments), step)
-                self._toolbox.record(_BUILT_IN, step.name, "ok", time.perf_counter() - started)
-                return saved
-        except (BadReference, RpcError, StoreError, InvalidInput):
-            self._toolbox.record(tool.upstream if tool else _BUILT_IN, step.name, "refused")
-            raise
-        answered = await self._toolbox.call(tool, arguments, self._progress.update)
-        result = Result.of(step.name, answered)
+    async def _call(self, item: Item) -> _Outcome:
+        arguments = partial(self._fill_references, item) if item.references else item.arguments
+        if item.name == READ_RESULT:
+            return await self._toolbox.call_builtin(item.name, arguments, partial(self._read_saved, item))
+        result = Result.of(item.name, await self._toolbox.call(item.name, arguments, self._progress.update))
         if result.mirror_size:
             self._activity.mirror_bytes.inc(result.mirror_size)
-        return result
+        return await self._present(item, result)
 
-    async def _fill_references(self, step: Step) -> Json:
+    async def _fill_references(self, item: Item) -> Json:
         earlier = [outcome.whole for outcome in self._outcomes]
-        arguments = await asyncio.to_thread(lambda: parsed(resolve(step.arguments, step.references, earlier)))
+        arguments = await in_callers_thread(lambda: parsed(resolve(item.arguments, item.references, earlier)))
         if type(arguments) is not dict:
             raise Refused(
-                f"Tool [{step.name}] was not run: its arguments refer to something that is no object."
+                f"Tool [{item.name}] was not run: its arguments refer to something that is no object."
             )
         return arguments
 
-    async def _read_saved(self, reading: Reading, step: Step) -> Result:
-        if self._caller.stopped:
-            raise Refused(f"Tool [{step.name}] was not run: the client left, or lost its access.")
-        if step.select:
-            return await self._saved.data(self._caller.context, reading)
+    async def _read_saved(self, item: Item, arguments: Json) -> _Outcome:
+        """Read and select inside the call, so that the caller's limits cover both."""
+        reading = Reading.read(arguments)
+        if item.select:
+            return await self._present(item, await self._saved.data(self._caller.context, reading))
         # A page that took all the room would make the next call overflow, so each call left has a share.
-        calls_left = len(self._steps) - len(self._outcomes)
+        calls_left = len(self._items) - len(self._outcomes)
         room = (self._envelope.room + 1) // calls_left - 1
-        return await self._saved.page(self._caller.context, reading, room)
+        return await self._present(item, await self._saved.page(self._caller.context, reading, room))
 
-    async def _present(self, step: Step, result: Result) -> _Outcome:
-        if not step.select or result.is_error:
+    async def _present(self, item: Item, result: Result) -> _Outcome:
+        if not item.select or result.is_error:
             shown = self._attachments.extract(result, result)
             return _Outcome(result, shown, encode(shown.entry()), result.is_error)
         try:
-            selection = await asyncio.to_thread(_selection, step.select, result)
+            selection = await in_callers_thread(_selection, item.select, result)
         except SelectError as error:
             said = text_block(f"The call ran and succeeded, so do not repeat it; its select {error}.")
-            failed = Result(step.name, [said, *result.notices()], is_error=True)
+            failed = Result(item.name, [said, *result.notices()], is_error=True)
             return _Outcome(result, result, encode(failed.entry()), True, missed_in=len(self._outcomes))
-        shown = self._attachments.extract(Result(step.name, result.notices(), selection), result)
+        shown = self._attachments.extract(Result(item.name, result.notices(), selection), result)
         # Saved data is already safe, so its selection is saved instead, which lets the model page that.
-        return _Outcome(result, shown if step.name == READ_RESULT else result, encode(shown.entry()), False)
+        return _Outcome(result, shown if item.name == READ_RESULT else result, encode(shown.entry()), False)
 
     async def _save(self) -> Json:
         """Save the results. The batch has stopped by now, so it is done at most once."""
@@ -246,14 +242,14 @@ class BatchRun:
         fields = parse(entry) | await self._save()
         if index != len(self._outcomes) - 1:
             fields["call"] = index
-        for outline in await asyncio.to_thread(outlines, self._outcomes[index].to_save):
+        for outline in await in_callers_thread(outlines, self._outcomes[index].to_save):
             if len(fuller := encode({**fields, "outline": outline})) < self._envelope.room:
                 return fuller
         return encode(fields)
 
     async def _overflow(self, last: _Outcome) -> Json:
         self._activity.overflows.inc()
-        saved, shapes = await self._save(), await asyncio.to_thread(outlines, last.to_save)
+        saved, shapes = await self._save(), await in_callers_thread(outlines, last.to_save)
         text = self._envelope.finish_overflowed(saved, not last.whole.is_error, shapes)
         return answer(text, False, self._attachments.blocks)
 

@@ -1,8 +1,10 @@
-"""What an endpoint says of itself in a handshake: its capabilities and instructions."""
+"""What an endpoint says of itself: its capabilities, its instructions and its listed tools."""
 
-from gateway.metatools.definitions import instructions
+from gateway.catalog.tools import Tool
+from gateway.metatools.definitions import instructions, meta_tools
 from gateway.protocol.codec import Json
 from gateway.protocol.messages import APPS_EXTENSION, object_in
+from gateway.protocol.revisions import adapt_tool
 from gateway.routing.views import View
 
 _CARRIED: dict[str, Json] = {
@@ -15,7 +17,7 @@ _ANYTHING: Json = {**_CARRIED, "resources": {"subscribe": True}}
 
 
 def description_of(view: View) -> Json:
-    """An upstream that has not yet listed may have anything."""
+    """Return the answer to a handshake. An upstream that has not yet listed may have any capability."""
     listings = [view.instances[name].listing if name in view.instances else None for name in view.upstreams]
     offered = [listing.raw.capabilities if listing else _ANYTHING for listing in listings]
     capabilities: Json = {"tools": {"listChanged": True}}
@@ -29,3 +31,21 @@ def description_of(view: View) -> Json:
     texts = [instructions(view.searched)] if view.has_meta_tools else []
     texts += [listing.instructions for listing in listings if listing and listing.instructions]
     return {"capabilities": capabilities, **({"instructions": "\n\n".join(texts)} if texts else {})}
+
+
+def listed_tools(view: View, version: str) -> list[Json]:
+    """Return the exposed tools and the meta-tools, as a client of this revision sees them."""
+    tools = [adapt_tool(_with_published_app(view, tool), version) for tool in view.catalog.exposed]
+    if view.has_meta_tools:
+        tools += meta_tools(view.searched, view.settings, view.endpoint.read_only)
+    return tools
+
+
+def _with_published_app(view: View, tool: Tool) -> Json:
+    uri = tool.app_uri and view.catalog.resources.publish(tool.upstream, tool.app_uri)
+    if uri == tool.app_uri:
+        return tool.definition
+    meta = object_in(tool.definition, "_meta")
+    meta["ui"]["resourceUri"] = uri
+    meta = {key: uri if each == tool.app_uri else each for key, each in meta.items()}
+    return {**tool.definition, "_meta": meta}

@@ -1,69 +1,44 @@
 """The methods that an endpoint serves, in no particular era."""
 
-import asyncio
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
-
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
-from gateway.config import Config
 from gateway.metatools.batch import BatchRun
-from gateway.metatools.saved import SavedResults
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
-from gateway.protocol.caller import ANYONE, Caller, RequestContext
+from gateway.protocol.caller import Caller, RequestContext
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import InvalidParams, RpcError
-from gateway.routing.calls import CallPath
-from gateway.routing.content import Content, name_in
-from gateway.routing.description import description_of
-from gateway.routing.listening import Listener, subscribable
-from gateway.routing.tools import BatchTools, call_directly, listed_tools
-from gateway.routing.views import View, Views
-from gateway.store import Quota, Store
-from gateway.tasks import Tasks
+from gateway.protocol.errors import InvalidParams, Refused, RpcError, UpstreamError
+from gateway.protocol.messages import tool_error
+from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call
+from gateway.routing.description import description_of, listed_tools
+from gateway.routing.pipeline import Pipeline, PipelineToolbox
+from gateway.routing.resources import not_found
+from gateway.routing.runtime import Current
+from gateway.routing.views import View
 from gateway.telemetry.activity import Activity
 from gateway.upstreams.backend import RESUMING
-from gateway.upstreams.instance import Instance
-from gateway.upstreams.pool import Pool
-
-if TYPE_CHECKING:
-    from gateway.telemetry.traces import Tracer
 
 HANDSHAKE_PATIENCE = 3.0
-# The index waits this long after a change, so that it takes no time from the first calls, nor is built
-# once for each of many upstreams.
-WARM_UP_DELAY = 0.5
 
 
 class Router:
-    def __init__(self, pool: Pool, store: Store, activity: Activity, tracer: "Tracer | None") -> None:
-        self.pool, self.views, self.activity = pool, Views(pool), activity
-        self._store, self._path = store, CallPath(self.views, store, activity, tracer)
-        self._listeners: set[Listener] = set()
-        self._tasks = Tasks()
-        self._stale_indexes = asyncio.Event()
-        content = Content(self.views, self._path)
+    """Answers a caller's request, whatever its transport and era.
+
+    Lists and searches are answered from the caller's view. Everything that runs becomes a ``Call`` and goes
+    through the pipeline: one for a direct request, and one for each item of a batch.
+    """
+
+    def __init__(self, current: Current, pipeline: Pipeline, activity: Activity) -> None:
+        self._current, self._pipeline, self._activity = current, pipeline, activity
         self._methods = {
-            "tools/call": self._call_tool,
+            TOOL: self._call_tool,
+            PROMPT: self._get_prompt,
+            RESOURCE: self._read_resource,
+            COMPLETION: self._complete,
             "tools/list": self._list_tools,
             "prompts/list": self._list_prompts,
-            "prompts/get": content.get_prompt,
             "resources/list": self._list_resources,
             "resources/templates/list": self._list_templates,
-            "resources/read": content.read_resource,
-            "completion/complete": content.complete,
         }
-
-    def configure(self, config: Config) -> None:
-        self.config, saved = config, config.saved_results
-        self._saved = SavedResults(
-            self._store, Quota(saved.ttl, saved.max_caller_bytes, saved.max_total_bytes)
-        )
-        self.views.configure(config)
-        self._stale_indexes.set()
-        for listener in self._listeners:
-            self._refresh(listener)
 
     async def handle(self, caller: Caller, method: str, params: Json) -> Json:
         if (handler := self._methods.get(method)) is None:
@@ -71,84 +46,77 @@ class Router:
         return await handler(caller, params)
 
     async def describe(self, context: RequestContext) -> Json:
-        return description_of(await self.views.settled(context, patience=HANDSHAKE_PATIENCE))
+        """Return the endpoint's capabilities and instructions, for a handshake."""
+        return description_of(await self._current.settled_view(context, patience=HANDSHAKE_PATIENCE))
 
     async def _call_tool(self, caller: Caller, params: Json) -> Json:
-        view, name = self.views.of(caller.context), name_in(params)
-        is_batch = name == EXECUTE_TOOLS or (name == READ_TOOLS and view.settings.read_tools)
-        if not (view.has_meta_tools and (is_batch or name == SEARCH_TOOLS)):
-            return await call_directly(self._path, view, caller, name, params)
+        if type(name := params.get("name")) is not str:
+            raise InvalidParams("`name` must be a string.")
+        if name in (SEARCH_TOOLS, EXECUTE_TOOLS, READ_TOOLS):
+            view = self._current.runtime.views.of(caller.context)
+            if view.has_meta_tools and (name != READ_TOOLS or view.settings.read_tools):
+                return await self._call_meta_tool(view, caller, name, params)
+        try:
+            result: Json = await self._pipeline.run(Call(caller, TOOL, params, caller.report_progress))
+        except (UpstreamError, Refused) as error:
+            return tool_error(error.message)  # The model can act on these, and clients show it only results.
+        return result
+
+    async def _call_meta_tool(self, view: View, caller: Caller, name: str, params: Json) -> Json:
         if not params.keys().isdisjoint(RESUMING):
             raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
-        if is_batch:
-            tools = BatchTools(self._path, caller, params.get("_meta", {}), name == READ_TOOLS)
-            return await BatchRun(caller, tools, view.settings, self._saved, self.activity).run(
-                params.get("arguments")
+        if name != SEARCH_TOOLS:
+            meta = params.get("_meta", {})
+            toolbox = PipelineToolbox(
+                self._pipeline, caller, meta, "read_tools" if name == READ_TOOLS else "execute_tools"
             )
-        self.activity.searches.inc()
+            batch = BatchRun(caller, toolbox, view.settings, self._current.runtime.saved, self._activity)
+            return await batch.run(params.get("arguments"))
+        self._activity.searches.inc()
         while True:
             limit = caller.context.byte_limit(view.settings.max_output_bytes)
             found = await search_tools(params.get("arguments"), view, limit)
-            if view.config is self.config:  # A reload while it waited may have hidden some of these.
+            if view.config is self._current.runtime.config:  # A reload meanwhile may have hidden some tools.
                 return found
-            view = self.views.of(caller.context)
+            view = self._current.runtime.views.of(caller.context)
+
+    async def _get_prompt(self, caller: Caller, params: Json) -> Json:
+        return dict(await self._pipeline.run(Call(caller, PROMPT, params, caller.report_progress)))
+
+    async def _read_resource(self, caller: Caller, params: Json) -> Json:
+        call = Call(caller, RESOURCE, params, caller.report_progress)
+        try:
+            return dict(await self._pipeline.run(call))
+        except RpcError as error:
+            # The upstream's error names its own URI. The modern era says "not found" with INVALID_PARAMS.
+            missing = error.code == errors.RESOURCE_NOT_FOUND or (
+                error.code == errors.INVALID_PARAMS and params.keys().isdisjoint(RESUMING)
+            )
+            raise not_found(params["uri"]) if missing and call.sent else error from None
+
+    async def _complete(self, caller: Caller, params: Json) -> Json:
+        try:
+            return dict(await self._pipeline.run(Call(caller, COMPLETION, params, caller.report_progress)))
+        except RpcError as error:
+            if error.code != errors.METHOD_NOT_FOUND:
+                raise
+        return {"completion": {"values": []}}  # The endpoint offers completion for another upstream's sake.
 
     async def _list_tools(self, caller: Caller, params: Json) -> Json:
-        exposing = [name for name, each in self.config.upstreams.items() if each.expose]
-        return {"tools": listed_tools(await self._to_list(caller, params, exposing), caller.version)}
+        exposing = [name for name, each in self._current.runtime.config.upstreams.items() if each.expose]
+        return {"tools": listed_tools(await self._view_to_list(caller, params, exposing), caller.version)}
 
     async def _list_prompts(self, caller: Caller, params: Json) -> Json:
-        prompts = (await self._to_list(caller, params)).catalog.prompts
+        prompts = (await self._view_to_list(caller, params)).catalog.prompts
         return {"prompts": [{**prompt.definition, "name": name} for name, prompt in prompts.items()]}
 
     async def _list_resources(self, caller: Caller, params: Json) -> Json:
-        return {"resources": (await self._to_list(caller, params)).catalog.resources.listed()}
+        return {"resources": (await self._view_to_list(caller, params)).catalog.resources.listed()}
 
     async def _list_templates(self, caller: Caller, params: Json) -> Json:
-        return {"resourceTemplates": (await self._to_list(caller, params)).catalog.resources.templates()}
+        return {"resourceTemplates": (await self._view_to_list(caller, params)).catalog.resources.templates()}
 
-    async def _to_list(self, caller: Caller, params: Json, upstreams: list[str] | None = None) -> View:
+    async def _view_to_list(self, caller: Caller, params: Json, upstreams: list[str] | None = None) -> View:
         if params.get("cursor"):
             raise InvalidParams("This cursor is not valid: every list comes in one page.")
-        return await self.views.settled(caller.context, upstreams)
-
-    async def check_subscription(self, context: RequestContext, uri: object) -> None:
-        await subscribable(self.views, self._path.links, context, uri)
-
-    @contextmanager
-    def listen(
-        self, caller: Caller, kinds: Collection[str], notify: Callable[[str, Json], None]
-    ) -> Iterator[Listener]:
-        listener = Listener(self.views, self._path.links, caller, kinds, notify)
-        self._listeners.add(listener)
-        try:
-            yield listener
-        finally:
-            self._listeners.remove(listener)
-            listener.close()
-
-    def instance_changed(self, instance: Instance) -> None:
-        self.views.changed(instance)
-        if not instance.closed:
-            self._stale_indexes.set()
-            for listener in [each for each in self._listeners if each.follows(instance)]:
-                self._refresh(listener)
-
-    def _refresh(self, listener: Listener) -> None:
-        with suppress(RpcError):  # Its endpoint is gone, and its stream is about to end.
-            listener.announce_changes()
-            if listener.has_subscriptions:
-                self._tasks.spawn(listener.subscribe())
-
-    async def keep_indexes_warm(self) -> None:
-        """Build the search indexes before the first search needs them, and again after each change."""
-        while await self._stale_indexes.wait():
-            await asyncio.sleep(WARM_UP_DELAY)
-            self._stale_indexes.clear()
-            for name, endpoint in self.config.endpoints.items():
-                if not any(self.config.upstreams[each].blanks for each in self.config.upstreams_of(endpoint)):
-                    with suppress(RpcError):
-                        await self.views.of(RequestContext(ANYONE, name, {})).warm_up()
-
-    async def close(self) -> None:
-        await self._tasks.cancel()
+        return await self._current.settled_view(caller.context, upstreams)

@@ -6,7 +6,7 @@ from msgspec import Raw
 
 from gateway.catalog.listing import Listing
 from gateway.protocol.codec import Json, compact, encode
-from gateway.routing.router import Router
+from gateway.routing.runtime import Runtime
 from gateway.upstreams.instance import Instance
 
 _WORST_FIRST = ("down", "starting", "ready", "idle")
@@ -14,13 +14,13 @@ _WORST_FIRST = ("down", "starting", "ready", "idle")
 _saved: WeakKeyDictionary[Listing, int] = WeakKeyDictionary()  # An open console asks every few seconds.
 
 
-def upstream_status(router: Router) -> list[Json]:
-    """One with route or caller values is ``unused`` until it has an instance, and then shows its worst."""
-    return [_status(router, name) for name in router.config.upstreams]
+def upstream_status(runtime: Runtime) -> list[Json]:
+    """Describe each upstream. One with route or caller values is ``unused`` until it has an instance."""
+    return [_status(runtime, name) for name in runtime.config.upstreams]
 
 
-def _status(router: Router, name: str) -> Json:
-    settings, instances = router.config.upstreams[name], list(router.pool.instances(name))
+def _status(runtime: Runtime, name: str) -> Json:
+    settings, instances = runtime.config.upstreams[name], list(runtime.pool.instances(name))
     instance: Instance | None = min(instances, key=lambda each: _WORST_FIRST.index(each.state), default=None)
     listing = instance.listing if instance else None
     return {
@@ -41,12 +41,12 @@ def _status(router: Router, name: str) -> Json:
 
 
 def context_bytes(definitions: object) -> int:
-    """Without the spaces and escapes that an upstream sent, which never reach a model."""
+    """Count without the spaces and escapes that an upstream sent, which never reach a model."""
     return len(compact(Raw(encode(definitions))))
 
 
 def _bytes_saved(listing: Listing) -> int:
-    """The definitions that a model would carry if the tools were listed directly."""
+    """Count the definitions that a model would carry if the tools were listed directly."""
     if listing not in _saved:
         _saved[listing] = sum(context_bytes(tool.definition) for tool in listing.tools if not tool.exposed)
     return _saved[listing]

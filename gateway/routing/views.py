@@ -1,7 +1,7 @@
 """A view: one endpoint as one policy sees it, with its route and caller values filled in."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -11,7 +11,7 @@ from gateway.catalog.tools import Tool
 from gateway.config import Config
 from gateway.config.fields import matcher
 from gateway.metatools.definitions import InvalidInput, Search
-from gateway.protocol.caller import RequestContext
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.errors import Refused
 from gateway.search import has_terms
 from gateway.search.cache import IndexCache
@@ -26,6 +26,11 @@ Catalogs = WeakValueDictionary[tuple[object, ...], Catalog]
 
 
 class View:
+    """The instances and the catalog that serve callers with the same endpoint, policy and values.
+
+    It lasts until the next reload. Its catalog is built on first use, and again after a listing changes.
+    """
+
     def __init__(
         self, config: Config, context: RequestContext, pool: Pool, indexes: IndexCache, catalogs: Catalogs
     ) -> None:
@@ -71,7 +76,7 @@ class View:
 
     @cached_property
     def searched(self) -> dict[str, str]:
-        """The upstreams that are behind the meta-tools, with their descriptions."""
+        """Return the upstreams that are behind the meta-tools, with their descriptions."""
         settings = self.config.upstreams
         return {
             name: settings[name].description for name in self.upstreams if "*" not in settings[name].expose
@@ -83,17 +88,14 @@ class View:
         return not every or any("*" not in self.config.upstreams[name].expose for name in every)
 
     async def settle(self, upstreams: Iterable[str] | None = None, patience: float = PATIENCE) -> None:
-        """Wait, briefly, for those that are still on their first attempt."""
+        """Wait briefly for the upstreams that are still on their first attempt to start."""
         for name in self.upstreams if upstreams is None else upstreams:
-            if (
-                (instance := self.instances.get(name))
-                and not instance.settled.is_set()
-                and name in self.upstreams
-            ):
+            instance = self.instances.get(name)
+            if instance and name in self.upstreams and not instance.settled.is_set():
                 await instance.wait_until_settled(patience)
 
     def unavailable(self) -> dict[str, str]:
-        """The upstreams that cannot be used now, and why."""
+        """Return the upstreams that cannot be used now, and why."""
         reasons = {}
         for name in self.upstreams:
             instance = self.instances.get(name)
@@ -123,34 +125,33 @@ class View:
             )
         return server if server in self.upstreams else names[server.lower()]
 
-    async def warm_up(self) -> None:
+    async def build_index(self) -> None:
         if self.catalog.searchable:
             await self._indexes.index_of(self.catalog)
 
 
 class Views:
-    """A call finds its view in one look-up, however many upstreams there are."""
+    """Keeps the views of one config, so that a call finds its own in one look-up."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._indexes = {"hybrid": IndexCache("hybrid"), "keyword": IndexCache("keyword")}
-
-    def configure(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, pool: Pool, previous: "Views | None") -> None:
+        self._config, self._pool = config, pool
+        self._indexes: dict[str, IndexCache] = (
+            previous._indexes if previous else {name: IndexCache(name) for name in ("hybrid", "keyword")}
+        )
         self._views: dict[tuple[object, ...], View] = {}
         self._catalogs: Catalogs = WeakValueDictionary()
-        self._with_blanks = {
+        self._templated = {
             name: [each for each in config.upstreams_of(endpoint) if config.upstreams[each].blanks]
             for name, endpoint in config.endpoints.items()
         }
 
     def of(self, context: RequestContext) -> View:
-        if (with_blanks := self._with_blanks.get(context.endpoint)) is None:
+        if (templated := self._templated.get(context.endpoint)) is None:
             raise Refused("This endpoint has been removed.")
         identity, owner = context.identity, self._pool.listing_owner(context)
         key: tuple[object, ...] = (context.endpoint, identity.allow, identity.deny, owner)
-        if with_blanks:
-            key += tuple(self._instance_key(name, context) for name in with_blanks)
+        if templated:
+            key += tuple(self._instance_key(name, context) for name in templated)
         view = self._views.get(key)
         if view is None or (view.refused and time.monotonic() - view.created > 1):
             ranking = self._config.tool_search_of(self._config.endpoints[context.endpoint]).ranking
@@ -161,14 +162,11 @@ class Views:
                 del self._views[next(iter(self._views))]
         return view
 
-    async def settled(
-        self, context: RequestContext, upstreams: Collection[str] | None = None, patience: float = PATIENCE
-    ) -> View:
-        """The view once its upstreams have started, under the config of that moment."""
-        while True:
-            await (view := self.of(context)).settle(upstreams, patience)
-            if view.config is self._config:
-                return view
+    async def build_indexes(self) -> None:
+        """Build the search index of each endpoint that is the same for all callers."""
+        shared = [name for name, templated in self._templated.items() if not templated]
+        for view in [self.of(RequestContext(ANYONE, name, {})) for name in shared]:
+            await view.build_index()
 
     def _instance_key(self, upstream: str, context: RequestContext) -> object:
         try:

@@ -25,6 +25,7 @@ from gateway.protocol.revisions import (
 )
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current
+from gateway.routing.subscriptions import Listeners
 from gateway.server.caller import ClientCaller, LegacyQuestions, Sink
 from gateway.server.methods import LISTEN, EraMethods
 from gateway.server.parking import Forwarding, Parking, Retry
@@ -56,13 +57,13 @@ class Dispatcher:
     what cancels a request, stops a revoked caller and drains.
     """
 
-    def __init__(self, current: Current, router: Router, store: Store) -> None:
+    def __init__(self, current: Current, router: Router, listeners: Listeners, store: Store) -> None:
         self._current, self._router = current, router
         self._bus = bus = store.bus
         self._parking, self._questions = Parking(current, bus), LegacyQuestions(current, bus)
         self._forwarding = Forwarding(bus, self._parking)
-        self._sessions = Sessions(router, store)
-        self._methods = EraMethods(router, self._sessions)
+        self._sessions = Sessions(listeners, store)
+        self._methods = EraMethods(router, listeners, self._sessions)
         self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
         self.draining = self._closed = False
         self._by_request_id: dict[tuple[object, ...], list[ClientCaller]] = {}

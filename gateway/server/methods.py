@@ -8,6 +8,7 @@ from gateway.protocol.errors import InvalidParams
 from gateway.protocol.messages import IDENTIFICATION, LIST_CHANGED, SUBSCRIPTION_KEY, list_in, object_in
 from gateway.protocol.revisions import LEGACY, SUPPORTED
 from gateway.routing.router import Router
+from gateway.routing.subscriptions import Listeners
 from gateway.server.caller import ClientCaller
 from gateway.server.sessions import Sessions, new_session
 
@@ -19,8 +20,8 @@ LISTEN = "subscriptions/listen"
 class EraMethods:
     """Handshakes, session settings and listening streams, in one table of methods for each era."""
 
-    def __init__(self, router: Router, sessions: Sessions) -> None:
-        self._router = router
+    def __init__(self, router: Router, listeners: Listeners, sessions: Sessions) -> None:
+        self._router, self._listeners = router, listeners
         self.modern: dict[str, Method] = {"server/discover": self._discover, LISTEN: self._listen}
         self.legacy: dict[str, Method] = {
             "initialize": self._initialize,
@@ -55,7 +56,7 @@ class EraMethods:
             elif (method, params) not in early:
                 early.append((method, params))
 
-        with self._router.listen(caller, kinds, notify) as listener:
+        with self._listeners.listen(caller, kinds, notify) as listener:
             accepted: Json = {f"{kind}ListChanged": True for kind in kinds}
             uris = [uri for uri in list_in(wanted, "resourceSubscriptions") if type(uri) is str]
             if held := await listener.subscribe(uris):

@@ -17,8 +17,7 @@ from gateway.protocol.codec import Json, decode, decoder, digest, encode
 from gateway.protocol.errors import BadRequest, InvalidParams
 from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS, object_in
 from gateway.protocol.revisions import LEGACY
-from gateway.routing.listening import MAX_SUBSCRIPTIONS, Listener
-from gateway.routing.router import Router
+from gateway.routing.subscriptions import MAX_SUBSCRIPTIONS, Listener, Listeners
 from gateway.server.caller import ClientCaller
 from gateway.store import Store, StoreError
 from gateway.store.bus import EVERYONE
@@ -86,8 +85,8 @@ def _key(context: RequestContext, session: str) -> str:
 class Sessions:
     """Owns the sessions' records, and keeps each open stream subscribed to what its record names."""
 
-    def __init__(self, router: Router, store: Store) -> None:
-        self._router, self._store = router, store
+    def __init__(self, listeners: Listeners, store: Store) -> None:
+        self._listeners, self._store = listeners, store
         self._streams: dict[str, list[tuple[ClientCaller, Listener]]] = {}
         self.tasks = Tasks()
         self._changes = store.bus.topic("session", self._on_changed_elsewhere)
@@ -136,7 +135,7 @@ class Sessions:
         return {}
 
     async def subscribe(self, caller: ClientCaller, params: Json) -> Json:
-        await self._router.check_subscription(caller.context, uri := params.get("uri", 0))
+        await self._listeners.check_subscription(caller.context, uri := params.get("uri", 0))
         async with self._editing(caller.context, caller.session) as record:
             if uri not in record.subscriptions:
                 if len(record.subscriptions) >= MAX_SUBSCRIPTIONS or len(uri) > MAX_URI_LENGTH:
@@ -164,7 +163,7 @@ class Sessions:
             if streams and streams[-1][0] is caller:  # A message goes on one stream only, the newest.
                 caller.notify(method, params)
 
-        with self._router.listen(caller, LIST_CHANGED, notify) as listener:
+        with self._listeners.listen(caller, LIST_CHANGED, notify) as listener:
             streams = self._streams.setdefault(key, [])
             streams.append((caller, listener))
             try:

@@ -44,7 +44,7 @@ async def test_ten_thousand_values_start_no_more_than_the_cap_and_memory_levels_
     )
     first, second, late = [await gateway.client(path=f"/mcp/{org}") for org in ("first", "second", "late")]
     pids = [(await whoami(each))["pid"] for each in (first, second)]
-    views, objects = gateway.gateway.router.views, []
+    views, objects = gateway.gateway.runtime.views, []
     for half in range(2):
         for number in range(5000):  # Where every request begins; HTTP would add only seconds.
             assert "up" in views.of(RequestContext(ANYONE, "org", {"org": f"{half}-{number}"})).refused

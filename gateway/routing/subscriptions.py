@@ -1,8 +1,8 @@
-"""An open stream's interests: which lists it wants to hear about, and which resources."""
+"""Change notifications: which lists and resources each open stream follows, and telling it of changes."""
 
 import asyncio
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 from gateway.catalog.catalog import Catalog
@@ -11,9 +11,11 @@ from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.messages import LIST_CHANGED, RESOURCE_UPDATED, object_in
 from gateway.protocol.revisions import MODERN
-from gateway.routing.links import ResourceLinks
-from gateway.routing.tools import listed_tools
-from gateway.routing.views import View, Views
+from gateway.routing.description import listed_tools
+from gateway.routing.resources import ResourceLinks
+from gateway.routing.runtime import Current
+from gateway.routing.views import View
+from gateway.tasks import Tasks
 from gateway.upstreams.backend import Subscription
 from gateway.upstreams.instance import Instance
 
@@ -24,7 +26,7 @@ _digests: WeakKeyDictionary[Catalog, dict[str, int]] = WeakKeyDictionary()
 
 
 def _digest(view: View) -> dict[str, int]:
-    """Of each list as its clients see it, so that they hear only of changes that they could notice."""
+    """Hash each list as its clients see it, so that they hear only of changes that they could notice."""
     if (catalog := view.catalog) not in _digests:
         lists = {
             "tools": listed_tools(view, MODERN),
@@ -35,10 +37,10 @@ def _digest(view: View) -> dict[str, int]:
     return _digests[catalog]
 
 
-async def subscribable(
-    views: Views, links: ResourceLinks, context: RequestContext, uri: object
+async def _subscribable(
+    current: Current, links: ResourceLinks, context: RequestContext, uri: object
 ) -> tuple[Instance, str]:
-    view = await views.settled(context)
+    view = await current.settled_view(context)
     upstream, original = await links.locate(view, context, uri)
     instance = view.instances[upstream]
     if not (instance.listing and object_in(instance.listing.raw.capabilities, "resources").get("subscribe")):
@@ -47,25 +49,27 @@ async def subscribable(
 
 
 class Listener:
+    """What one open stream follows: some kinds of list, and the resources that it has subscribed to."""
+
     def __init__(
         self,
-        views: Views,
+        current: Current,
         links: ResourceLinks,
         caller: Caller,
         kinds: Collection[str],
         notify: Callable[[str, Json], None],
     ) -> None:
-        self._views, self._links, self._caller = views, links, caller
+        self._current, self._links, self._caller = current, links, caller
         self._kinds, self._notify = kinds, notify
         self._wanted: Collection[str] = ()
         self._held: dict[str, Subscription] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._closed = False
         self._instances: set[tuple[str, object]] = set()
-        self._seen = self._look()
+        self._seen = self._read_lists()
 
-    def _look(self) -> dict[str, int]:
-        view = self._views.of(self._caller.context)
+    def _read_lists(self) -> dict[str, int]:
+        view = self._current.runtime.views.of(self._caller.context)
         self._instances = {(name, instance.key) for name, instance in view.instances.items() if instance.key}
         return _digest(view)
 
@@ -77,15 +81,15 @@ class Listener:
         return not instance.key or (instance.name, instance.key) in self._instances
 
     def announce_changes(self) -> None:
-        before, self._seen = self._seen, self._look()
+        before, self._seen = self._seen, self._read_lists()
         for kind in self._kinds:
             if before[kind] != self._seen[kind]:
                 self._notify(LIST_CHANGED[kind], {})
 
     async def subscribe(self, uris: Collection[str] | None = None) -> list[str]:
-        """Hold exactly these subscriptions, or the same ones under new settings. Returns those held."""
+        """Hold exactly these subscriptions, or the same ones under new settings. Return those held."""
         self._wanted = self._wanted if uris is None else uris
-        async with self._turn:
+        async with self._lock:
             before, self._held, accepted = self._held, {}, []
             try:
                 for uri in list(dict.fromkeys(self._wanted))[:MAX_SUBSCRIPTIONS]:
@@ -101,11 +105,11 @@ class Listener:
 
     async def _hold(self, uri: str) -> asyncio.Event:
         context = self._caller.context
-        instance, original = await subscribable(self._views, self._links, context, uri)
+        instance, original = await _subscribable(self._current, self._links, context, uri)
 
         def on_update(params: Json) -> None:
             updated = str(params["uri"])
-            if self._views.of(context).catalog.resources.permitted(instance.name, updated):
+            if self._current.runtime.views.of(context).catalog.resources.permitted(instance.name, updated):
                 self._notify(RESOURCE_UPDATED, {"uri": uri + updated.removeprefix(original)})
 
         subscription = await instance.watch(self._caller, original, on_update)
@@ -123,3 +127,38 @@ class Listener:
 def _release(held: dict[str, Subscription]) -> None:
     while held:
         held.popitem()[1].cancel()
+
+
+class Listeners:
+    """Owns the listeners of all open streams, and updates them when a listing or the config changes."""
+
+    def __init__(self, current: Current, links: ResourceLinks) -> None:
+        self._current, self._links = current, links
+        self._listeners: set[Listener] = set()
+        self._tasks = Tasks()
+
+    async def check_subscription(self, context: RequestContext, uri: object) -> None:
+        await _subscribable(self._current, self._links, context, uri)
+
+    @contextmanager
+    def listen(
+        self, caller: Caller, kinds: Collection[str], notify: Callable[[str, Json], None]
+    ) -> Iterator[Listener]:
+        listener = Listener(self._current, self._links, caller, kinds, notify)
+        self._listeners.add(listener)
+        try:
+            yield listener
+        finally:
+            self._listeners.remove(listener)
+            listener.close()
+
+    def refresh(self, changed: Instance | None = None) -> None:
+        """Update the listeners that follow this instance, or all of them after a reload."""
+        for listener in [each for each in self._listeners if changed is None or each.follows(changed)]:
+            with suppress(RpcError):  # Its endpoint is gone, and its stream is about to end.
+                listener.announce_changes()
+                if listener.has_subscriptions:
+                    self._tasks.spawn(listener.subscribe())
+
+    async def close(self) -> None:
+        await self._tasks.cancel()

@@ -23,7 +23,7 @@ def _key(context: RequestContext, uri: str) -> str:
 
 
 def _holder(item: Any) -> Json | None:
-    """The object with the URI, in a content block, a prompt's message or a resource's contents."""
+    """Return the object with the URI, in a content block, a prompt's message or a resource's contents."""
     for key in ("content", "resource"):
         if type(item) is dict and type(item.get(key)) is dict:
             item = item[key]
@@ -31,6 +31,8 @@ def _holder(item: Any) -> Json | None:
 
 
 class ResourceLinks:
+    """Remembers which upstream gave a caller each unlisted URI, so that the URI can stay as it is."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -58,7 +60,7 @@ class ResourceLinks:
         return False
 
     async def locate(self, view: View, context: RequestContext, uri: Any) -> tuple[str, str]:
-        """The upstream, and its own URI."""
+        """Return the upstream that has this resource, and its own URI for it."""
         if type(uri) is not str:
             raise InvalidParams("`uri` must be a string.")
         resources = view.catalog.resources
