@@ -1,9 +1,11 @@
 """What all HTTP traffic has in common: trusted authorities, the choice of a proxy, and bounded bodies."""
 
 import ssl
+from contextlib import suppress
 from functools import lru_cache
+from ipaddress import IPv6Address, IPv6Network
 from pathlib import Path
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies
 
 import aiohttp
 from yarl import URL
@@ -16,6 +18,7 @@ CONNECT_TIMEOUT = 10
 # Node and uvicorn close an idle connection after 5 s. We close ours first, because a call that is written
 # to a closing connection cannot safely be sent again.
 IDLE_CONNECTION_SECONDS = 4
+MAX_HEADER_BYTES = 2**17  # Above what Node (16 KB) and httpx (100 KB) accept.
 UNTRUSTED = "its certificate is not trusted; a private authority goes in `ca_file`"
 
 
@@ -27,6 +30,9 @@ def open_session(url: URL, proxy: str | None = None) -> aiohttp.ClientSession:
         proxy=proxy_for(url, proxy),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT),
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+        max_headers=512,
     )
 
 
@@ -43,6 +49,9 @@ def trust(ca_file: Path | None) -> ssl.SSLContext:
 @lru_cache(64)  # Loading the system's authorities takes tens of milliseconds.
 def _trusting(certificates: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    # Python 3.13 changed both defaults. Strict checks refuse the certificates that inspecting proxies sign,
+    # and without partial chains a company's intermediate authority cannot be trusted by itself.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     if certificates is not None:
         context.load_verify_locations(cadata=certificates)
     return context
@@ -50,10 +59,26 @@ def _trusting(certificates: str | None) -> ssl.SSLContext:
 
 def proxy_for(url: URL, configured: str | None = None) -> str | None:
     """Choose the configured proxy, or else the environment's, which is never used for this machine."""
-    if configured or is_loopback(host := url.host or "") or proxy_bypass(host):
+    if configured or is_loopback(url.host or ""):
         return configured
-    proxy = getproxies().get(url.scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or (url.scheme not in proxies and proxy.startswith("socks")):
+        return None
+    from requests.utils import should_bypass_proxies  # It reads NO_PROXY's ranges and ports; urllib does not.
+
+    if should_bypass_proxies(str(url), None) or _in_ipv6_range(url.host or "", proxies.get("no", "")):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _in_ipv6_range(host: str, no_proxy: str) -> bool:
+    """curl reads IPv6 ranges in NO_PROXY too, and requests does not."""
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):
+            if IPv6Address(host) in IPv6Network(entry.strip(), strict=False):
+                return True
+    return False
 
 
 async def read_body(content: aiohttp.StreamReader, limit: int) -> bytes | None:

@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import aiohttp
 import structlog
@@ -13,9 +14,9 @@ from joserfc.errors import JoseError, SecurityWarning
 from joserfc.jwk import JWKRegistry, Key
 from yarl import URL
 
-from gateway.network import open_session, read_body
+from gateway.network import UNTRUSTED, open_session, read_body, trust
 from gateway.protocol.codec import Json, MalformedJson, parse
-from gateway.protocol.errors import IssuerUnavailable
+from gateway.protocol.errors import IssuerUnavailable, Unavailable
 from gateway.protocol.messages import list_in
 
 log = structlog.get_logger()
@@ -45,8 +46,8 @@ class _Unusable(Exception):
 class Issuer:
     """Owns one issuer's public keys, and says whether one of them signed a token."""
 
-    def __init__(self, url: str, jwks_url: str | None) -> None:
-        self.url, self.jwks_url = url, jwks_url
+    def __init__(self, url: str, jwks_url: str | None, ca_file: Path | None) -> None:
+        self.url, self._jwks_url, self._ca_file = self.source = url, jwks_url, ca_file
         self._keys: list[Key] = []
         self._fetched_at = self._tried_at = -math.inf
         self._fetching = asyncio.Lock()
@@ -94,8 +95,8 @@ class Issuer:
                 self._fetched_at = self._tried_at = time.monotonic()
 
     async def _fetch(self) -> list[Key]:
-        url, keys = self.jwks_url or await self._discover(), []
-        for each in list_in(await _document(url) or {}, "keys"):
+        url, keys = self._jwks_url or await self._discover(), []
+        for each in list_in(await _document(url, self._ca_file) or {}, "keys"):
             with suppress(*MALFORMED):  # One key of an unknown kind does not spoil the set (RFC 7517, 5).
                 if each["kty"] != "oct":
                     keys.append(JWKRegistry.import_key(each))
@@ -110,7 +111,7 @@ class Issuer:
             f"{origin}{path}/.well-known/openid-configuration",
             f"{origin}/.well-known/oauth-authorization-server{path}",
         ):
-            if (metadata := await _document(url)) is None:
+            if (metadata := await _document(url, self._ca_file)) is None:
                 continue
             if metadata.get("issuer") != self.url:
                 raise _Unusable(f"it calls itself {str(metadata.get('issuer'))[:200]}; use that as `issuer`")
@@ -121,19 +122,24 @@ class Issuer:
         raise _Unusable("it publishes no metadata; check `issuer`, or set `jwks_url`")
 
 
-async def _document(url: str) -> Json | None:
+async def _document(url: str, ca_file: Path | None) -> Json | None:
     """Return None if there is nothing at this address."""
     try:
+        trusted = trust(ca_file) if url.startswith("https:") else True
         async with (
             open_session(URL(url)) as http,
-            http.get(url, headers={"Accept": "application/json"}, allow_redirects=False) as response,
+            http.get(
+                url, headers={"Accept": "application/json"}, allow_redirects=False, ssl=trusted
+            ) as response,
         ):
             if 300 <= response.status < 500:
                 return None
             if response.status != 200:
                 raise _Unusable(f"{url} answered HTTP {response.status}")
             body = await read_body(response.content, MAX_DOCUMENT_BYTES)
-    except (aiohttp.ClientError, OSError, ValueError) as error:
+    except aiohttp.ClientConnectorCertificateError:
+        raise _Unusable(f"{url}: {UNTRUSTED}") from None
+    except (aiohttp.ClientError, OSError, ValueError, Unavailable) as error:
         raise _Unusable(f"{url}: {error}") from None
     if body is None:
         raise _Unusable(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")

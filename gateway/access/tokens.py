@@ -27,11 +27,8 @@ class TokenVerifier:
     def __init__(self, settings: JwtSettings, limits: Limits, previous: Self | None = None) -> None:
         """``previous`` hands on the issuer's keys, so that a reload does not need the issuer to be up."""
         self._settings, self._limits = settings, limits
-        self._issuer = Issuer(settings.issuer, settings.jwks_url)
-        if previous and (previous._issuer.url, previous._issuer.jwks_url) == (
-            settings.issuer,
-            settings.jwks_url,
-        ):
+        self._issuer = Issuer(settings.issuer, settings.jwks_url, settings.ca_file)
+        if previous and previous._issuer.source == self._issuer.source:
             self._issuer = previous._issuer
         self._verified: dict[tuple[bytes, str], tuple[Identity, float]] = {}
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.config.fields import Limits, Settings, Strings, WebUrl
+from gateway.config.fields import Limits, LocalPath, Settings, Strings, WebUrl
 
 
 class Grant(Settings):
@@ -55,6 +55,7 @@ class JwtSettings(Settings):
     issuer: WebUrl = Field(description="The OIDC issuer, exactly as its tokens name it.")
     audience: Strings = Field((), description="Accepted besides the endpoint's public URL.")
     jwks_url: WebUrl | None = Field(None, description="Where its keys are; by default, discovered.")
+    ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust for it.")
     name_claim: str = Field("sub", description="The claim that gives `${caller.name}`.")
     rules: tuple[JwtRule, ...] = Field((), description="A token gets what its matching rules give.")
 

@@ -1,10 +1,18 @@
 """Cutting a byte stream into lines and server-sent events, however it was chunked."""
 
+import re
 from dataclasses import dataclass
 
 KEEP_ALIVE = b": keep-alive\n\n"
 
 _ENDS_KEPT = 200
+_MAX_NOISE_BYTES = 2**14
+_TERMINAL_NOISE = re.compile(
+    rb"(?:\x1b[\]P_][^\x07\x1b]*+(?:\x07|\x1b\\)"  # A window title, or a shell's marks.
+    rb"|\x1b\[[0-?]*+[ -/]*+[@-~]|\x1b[ -/]*+[0-~]"  # Colours and cursor movements.
+    rb"|(?!\[\s*\{)[^{\r\x1b]{0,200}(?:\r|\.\.\.|\xe2\x80\xa6|\x1b\[[012]?K)"  # An unfinished status line.
+    rb"|[\x00-\x20.\x80-\xff])++"  # Control characters, a byte order mark, or a spinner.
+)
 
 
 class Oversized(bytes):
@@ -38,6 +46,15 @@ class Lines:
     @property
     def skipping(self) -> bool:
         return self._skipping
+
+
+def without_terminal_noise(line: bytes) -> bytes:
+    """Drop what a shell or a progress bar left in front of a message.
+
+    Other text stays, because a log line such as ``Received: {...}`` quotes a message that is not for us.
+    """
+    noise = None if line.startswith(b"{") else _TERMINAL_NOISE.match(line, 0, _MAX_NOISE_BYTES)
+    return type(line)(line[noise.end() :]) if noise else line
 
 
 @dataclass(frozen=True, slots=True)

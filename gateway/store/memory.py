@@ -10,6 +10,10 @@ from weakref import WeakValueDictionary
 from gateway.store.base import Quota, Store
 
 MAX_KEYS = 50_000
+# Larger values have a budget of their own, so that they never push out counters and other small records.
+SMALL_VALUE_BYTES = 256
+MAX_LARGE_BYTES = 16 * 2**20
+SWEEP_INTERVAL = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +27,21 @@ class _Blob:
 
 @dataclass(slots=True)
 class _Queue:
-    """Holds some blobs' keys, oldest first, and their total size."""
+    """Holds some keys, oldest first, and their values' total size."""
 
-    keys: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    keys: OrderedDict[str, int] = field(default_factory=OrderedDict)
     size: int = 0
+
+    @property
+    def oldest(self) -> str:
+        return next(iter(self.keys))
+
+    def add(self, key: str, size: int) -> None:
+        self.keys[key] = size
+        self.size += size
+
+    def discard(self, key: str) -> None:
+        self.size -= self.keys.pop(key, 0)
 
 
 class MemoryStore(Store):
@@ -35,6 +50,8 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         super().__init__()
         self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
+        self._large = _Queue()
+        self._next_sweep: asyncio.TimerHandle | None = None
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._blobs: dict[str, _Blob] = {}
         self._everyone = _Queue()
@@ -45,13 +62,35 @@ class MemoryStore(Store):
         if found is None or found[1] <= time.monotonic():
             return None
         self._values.move_to_end(key)
+        if key in self._large.keys:
+            self._large.keys.move_to_end(key)
         return found[0]
 
     async def put(self, key: str, value: bytes, ttl: float | None) -> None:
+        self._forget(key)
         self._values[key] = (value, time.monotonic() + (math.inf if ttl is None else ttl))
-        self._values.move_to_end(key)
+        if len(value) > SMALL_VALUE_BYTES:
+            self._large.add(key, len(value))
+            while self._large.size > MAX_LARGE_BYTES:
+                self._forget(self._large.oldest)
         if len(self._values) > MAX_KEYS:
-            self._values.popitem(last=False)
+            self._forget(next(iter(self._values)))
+        self._schedule_sweep()
+
+    def _forget(self, key: str) -> None:
+        self._values.pop(key, None)
+        self._large.discard(key)
+
+    def _schedule_sweep(self) -> None:
+        if self._values and not self._next_sweep:
+            self._next_sweep = asyncio.get_running_loop().call_later(SWEEP_INTERVAL, self._sweep)
+
+    def _sweep(self) -> None:
+        """Give back the memory of expired values, which nobody may ever ask for again."""
+        now, self._next_sweep = time.monotonic(), None
+        for key in [key for key, (_, expiry) in self._values.items() if expiry <= now]:
+            self._forget(key)
+        self._schedule_sweep()
 
     def lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
@@ -69,16 +108,17 @@ class MemoryStore(Store):
         self._blobs[key] = _Blob(owner, blob, expiry)
         own = self._queues.setdefault(owner, _Queue())
         for queue, limit in ((own, quota.owner_bytes), (self._everyone, quota.total_bytes)):
-            queue.keys[key] = None
-            queue.size += len(blob)
+            queue.add(key, len(blob))
             while queue.size > limit:
-                self._drop(next(iter(queue.keys)))
+                self._drop(queue.oldest)
 
     async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
         blob = self._blobs.get(key)
         return blob.data[start:end] if blob else None
 
     async def close(self) -> None:
+        if self._next_sweep:
+            self._next_sweep.cancel()
         for key in list(self._blobs):
             self._drop(key)
 
@@ -86,7 +126,6 @@ class MemoryStore(Store):
         blob = self._blobs.pop(key)
         blob.expiry.cancel()
         for queue in (self._queues[blob.owner], self._everyone):
-            del queue.keys[key]
-            queue.size -= len(blob.data)
+            queue.discard(key)
         if not self._queues[blob.owner].keys:
             del self._queues[blob.owner]

@@ -2,18 +2,26 @@
 
 import asyncio
 import base64
+import os
 import ssl
 from contextlib import suppress
 from functools import partial
 
 import pytest
 import trustme
+from aiohttp import web
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from yarl import URL
 
+from gateway.network import proxy_for
 from tests.oauth.authority import CLIENT
 from tests.support.client import MODERN
+from tests.support.issuer import running_issuer
 from tests.support.login import browse
 from tests.support.running import eventually
+from tests.support.teams import knock
 
 HI = {"text": "hi"}
 CA = trustme.CA()
@@ -150,3 +158,82 @@ async def test_signing_in_uses_the_upstreams_authority_and_proxy(proxy, private,
     assert await private.login(browser=partial(browse, trust=ssl.create_default_context(cafile=ca_file))) == 0
     assert proxy.targets == {URL(url).authority for url in (authority.url, private.mock.url)}
     assert await (await private.client()).run("up__echo", HI) == "hi"
+
+
+@pytest.mark.parametrize(
+    ("no_proxy", "direct", "proxied"),
+    [
+        ("192.0.2.0/24", "192.0.2.7", "198.51.100.7"),
+        ("a.test, 2001:db8::/64", "[2001:db8::7]", "[2001:db8:1::7]"),
+        (".corp.test", "tools.corp.test", "notcorp.test"),
+        ("corp.test:8443", "corp.test:8443", "corp.test:9443"),
+    ],
+)
+@pytest.mark.parametrize("variable", ["https_proxy", "all_proxy"])
+def test_no_proxy_is_read_as_curl_and_requests_read_it(monkeypatch, variable, no_proxy, direct, proxied):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv(variable, "proxy.test:3128")
+    monkeypatch.setenv("NO_PROXY", no_proxy)
+    assert proxy_for(URL(f"https://{direct}/mcp")) is None
+    assert proxy_for(URL(f"https://{proxied}/mcp")) == "http://proxy.test:3128"
+
+
+def as_an_inspecting_proxy_signs(folder):
+    """A server's context, whose certificate has no authority key id."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    usual = x509.load_pem_x509_certificate(CA.issue_cert("127.0.0.1").cert_chain_pems[0].bytes())
+    names = usual.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    validity = usual.not_valid_before_utc, usual.not_valid_after_utc
+    builder = x509.CertificateBuilder(usual.issuer, usual.subject, key.public_key(), 1, *validity)
+    authority_key = serialization.load_pem_private_key(CA.private_key_pem.bytes(), None)
+    certificate = builder.add_extension(names, False).sign(authority_key, hashes.SHA256())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (folder / "server.pem").write_bytes(private + certificate.public_bytes(pem))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "server.pem")
+    return context
+
+
+async def test_a_certificate_without_an_authority_key_id_is_trusted_on_every_python(
+    site, upstream, ca_file, tmp_path
+):
+    mock = await upstream("modern", ssl=as_an_inspecting_proxy_signs(tmp_path))
+    site.config["upstreams"]["up"] = {"url": mock.url, "ca_file": ca_file}
+    assert await (await site.client()).run("up__echo", HI) == "hi"
+
+
+async def test_an_intermediate_authority_is_enough_on_every_python(site, upstream, tmp_path):
+    intermediate, context = CA.create_child_ca(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    intermediate.issue_cert("127.0.0.1").configure_cert(context)
+    intermediate.cert_pem.write_to_path(path := tmp_path / "intermediate.pem")
+    site.config["upstreams"]["up"] = {
+        "url": (await upstream("modern", ssl=context)).url,
+        "ca_file": str(path),
+    }
+    assert await (await site.client()).run("up__echo", HI) == "hi"
+
+
+async def test_an_issuer_with_a_private_authority_is_trusted_through_its_ca_file(serve, tls, ca_file):
+    async with running_issuer(tls) as issuer:
+        for settings, status in [({}, 503), ({"ca_file": ca_file}, 200)]:
+            gateway = await serve(upstreams={}, auth=issuer.auth(audience="tools", **settings))
+            assert (await knock(gateway, key=issuer.token("tools")))[0] == status
+
+
+async def test_a_lost_session_that_is_answered_with_401_costs_no_token(site, upstream):
+    async def forgetful(request, message):
+        if request.headers.get("Mcp-Session-Id") in lost:
+            return web.Response(status=401, text="Unauthorized: Session not found")
+        return await check_token(request, message)
+
+    mock = site.authority.protect(await upstream())
+    site.up["url"] = mock.url
+    await site.login()
+    client = await site.client()
+    await client.run("up__echo", HI)
+    lost, check_token, mock.intercept = set(mock.sessions), mock.intercept, forgetful
+    mock.requests[:] = mock.requests[-1:]
+    assert (await client.execute(("up__echo", HI)))["ok"]
+    assert len({request.headers["Authorization"] for request in mock.requests}) == 1

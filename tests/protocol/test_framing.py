@@ -8,7 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol.framing import KEEP_ALIVE, Event, Events, Lines, Oversized, sse_event
+from gateway.protocol.framing import (
+    KEEP_ALIVE,
+    Event,
+    Events,
+    Lines,
+    Oversized,
+    sse_event,
+    without_terminal_noise,
+)
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 cuts = st.lists(st.integers(0, 200), max_size=30)
@@ -101,3 +109,26 @@ def test_a_reconnect_forgets_the_unfinished_event_and_its_id():
 
 def test_what_the_gateway_writes_reads_back():
     assert fed(Events(100), KEEP_ALIVE + sse_event(b"{}") + KEEP_ALIVE) == [Event("message", b"{}")]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "\x1b[?25l\x1b[0m",
+        "\x1b]0;~/work\x07",
+        "\x1b]1337;A=b\x1b\\",
+        "\ufeff",
+        "50%\r100%\r",
+        "Loading... ",
+        "⠋ wait\x1b[2K",
+        "\x1b(B\0",
+    ],
+)
+@pytest.mark.parametrize("message", [b'{"result":"a...\\r"}', b'[{"id":1}]'])
+def test_terminal_noise_in_front_of_a_message_is_dropped(noise, message):
+    assert without_terminal_noise(noise.encode() + message) == message
+
+
+@pytest.mark.parametrize("log", [b'Received: {"id":1}', b'[debug] {"id":1}', b'Wait... sent {"id":1}'])
+def test_a_message_that_a_log_line_quotes_is_not_taken_for_one(log):
+    assert not without_terminal_noise(log).startswith((b"{", b"[{"))

@@ -1,9 +1,13 @@
 """What one process keeps by itself: the memory store's bounds, and private files."""
 
+import os
+import sys
+
 import pytest
 
 from gateway.store import MemoryStore, memory
 from gateway.store.files import write_private
+from tests.support.running import eventually
 
 
 async def test_the_least_recently_used_value_gives_way(monkeypatch):
@@ -25,3 +29,27 @@ def test_a_private_file_is_replaced_whole_and_only_its_owner_reads_it(tmp_path):
     assert path.read_bytes() == b"second"
     assert list(path.parent.iterdir()) == [path]
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+async def test_large_values_have_a_budget_in_bytes_and_never_push_out_small_ones(monkeypatch):
+    monkeypatch.setattr(memory, "MAX_LARGE_BYTES", 2 * 8192)
+    store = MemoryStore()
+    await store.count("calls", 60)
+    for key in "abbb":
+        await store.put(key, b"x" * 8192, None)
+    await store.get("a")
+    await store.put("c", b"x" * 8192, None)
+    assert [key for key in "abc" if await store.get(key)] == ["a", "c"]
+    assert (await store.count("calls", 60))[0] == 2
+
+
+async def test_an_expired_value_is_freed_without_being_asked_for(monkeypatch):
+    monkeypatch.setattr(memory, "SWEEP_INTERVAL", 0.01)
+    store, value = MemoryStore(), os.urandom(8192)
+    references = sys.getrefcount(value)
+    await store.put("lasting", b"1", None)
+    await store.put("brief", value, 0.03)
+    assert sys.getrefcount(value) > references
+    await eventually(lambda: sys.getrefcount(value) == references)
+    assert await store.get("lasting") == b"1"
+    await store.close()

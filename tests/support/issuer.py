@@ -44,10 +44,11 @@ class MockIssuer:
 
 
 @asynccontextmanager
-async def running_issuer():
+async def running_issuer(tls=None):
     issuer = MockIssuer()
-    async with RawTestServer(issuer.handle) as server:
-        issuer.origin = f"http://127.0.0.1:{server.port}"
+    await (server := RawTestServer(issuer.handle)).start_server(ssl=tls)
+    async with server:
+        issuer.origin = f"{server.scheme}://127.0.0.1:{server.port}"
         issuer.url = f"{issuer.origin}/realm"
         issuer.documents[DISCOVERY] = {"issuer": issuer.url, "jwks_uri": f"{issuer.origin}/keys"}
         yield issuer

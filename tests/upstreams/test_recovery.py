@@ -42,6 +42,7 @@ async def test_a_rejected_call_is_sent_again_only_once(front):
     async def forgetful(request, message):
         if message.get("method") == "tools/call":
             attempts.append(message)
+        if message.get("method") in ("tools/call", "ping"):
             return refusal(message, 400, -32000, "Bad Request: No valid session ID provided")
         return None
 

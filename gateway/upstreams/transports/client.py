@@ -3,7 +3,7 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,13 +13,16 @@ from yarl import URL
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, open_session, trust
+from gateway.protocol.caller import Caller
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store import Store
+from gateway.upstreams.transports.refusals import Refusal
 
 if TYPE_CHECKING:
     from gateway.upstreams.oauth.bearer import Bearer
 
 MAX_REDIRECTS = 3
+MAX_COOKIE_JARS = 10_000
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 _NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
@@ -27,7 +30,57 @@ _NOTHING_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, a
 
 def broken(error: Exception) -> OutcomeUnknown:
     """Only the error's type is shown: its text may quote a URL or a header."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return OutcomeUnknown("its answer is not valid HTTP, or its headers are too long")
     return OutcomeUnknown(f"the connection was lost ({type(error).__name__})")
+
+
+class NotAboutTheToken(Unavailable):
+    """A 401 blames the session, so a new token would not help."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.describe())
+        self.refusal = refusal
+
+
+class Cookies:
+    """Keeps the cookies of one connection, which a load balancer needs to find the session's server.
+
+    Callers may share a connection. Cookies that were set during one caller's request go only with that
+    caller's later requests; those that the handshake got go with everyone's.
+    """
+
+    def __init__(
+        self, jars: dict[Hashable, aiohttp.CookieJar] | None = None, sender: Hashable = None
+    ) -> None:
+        self._jars, self._sender = {} if jars is None else jars, sender
+
+    def of(self, sender: Hashable) -> "Cookies":
+        return Cookies(self._jars, sender)
+
+    def keep(self, response: aiohttp.ClientResponse) -> None:
+        if lines := response.headers.getall("Set-Cookie", ()):
+            if (jar := self._jars.pop(self._sender, None)) is None:
+                jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # "Unsafe" admits IP addresses.
+            jar.update_cookies_from_headers(lines, response.url)
+            self._jars[self._sender] = jar
+            if len(self._jars) > MAX_COOKIE_JARS:
+                del self._jars[next(sender for sender in self._jars if sender is not None)]
+
+    def added_to(self, headers: Mapping[str, str], url: URL) -> Mapping[str, str]:
+        """Return the headers with the cookies for ``url``. A configured cookie wins over one of its name."""
+        if not self._jars:
+            return headers
+        jars = [self._jars[sender] for sender in (None, self._sender) if sender in self._jars]
+        pairs = {
+            name: f"{name}={each.coded_value}"
+            for jar in jars
+            for name, each in jar.filter_cookies(url).items()
+        }
+        name = next((name for name in headers if name.lower() == "cookie"), "Cookie")
+        for pair in filter(None, map(str.strip, headers.get(name, "").split(";"))):
+            pairs[pair.partition("=")[0]] = pair
+        return {**headers, name: "; ".join(pairs.values())} if pairs else headers
 
 
 class HttpClient:
@@ -54,7 +107,7 @@ class HttpClient:
         return self._session
 
     def _read_ca_file(self) -> None:
-        if self._settings.ca_file:
+        if self._settings.ca_file or self.url.scheme == "https":
             self._trust = trust(self._settings.ca_file)
 
     async def _open_bearer(self) -> "Bearer":
@@ -68,15 +121,25 @@ class HttpClient:
         )
         return self._bearer
 
+    def sender(self, caller: Caller) -> Hashable:
+        """Return what tells callers apart at this upstream: their identity and their forwarded headers."""
+        received = caller.context.headers or {}
+        return caller.context.identity.id, *map(received.get, self._settings.forward_headers)
+
     async def request(
-        self, method: str, headers: Mapping[str, str], body: bytes | None = None, url: URL | None = None
+        self,
+        method: str,
+        headers: Mapping[str, str],
+        body: bytes | None = None,
+        url: URL | None = None,
+        cookies: Cookies | None = None,
     ) -> aiohttp.ClientResponse:
         """Return the response, which the caller must release."""
         session, target = self._session or self._open(), url or self.url
         if self._settings.headers:  # Not as the session's own: aiohttp shows those to a proxy, in the clear.
             headers = {**self._settings.headers, **headers}
         if self._settings.oauth is None:
-            response = await self._send(session, method, headers, body, target)
+            response = await self._send(session, method, headers, body, target, cookies)
             if response.status == 401 and _offers_sign_in(response):
                 response.release()
                 raise Unavailable(
@@ -84,9 +147,14 @@ class HttpClient:
                 )
             return response
         bearer = self._bearer or await self._open_bearer()
-        return await bearer.send(
-            lambda token: self._send(session, method, {**headers, **token}, body, target)
-        )
+
+        async def attempt(token: Mapping[str, str]) -> aiohttp.ClientResponse:
+            response = await self._send(session, method, {**headers, **token}, body, target, cookies)
+            if response.status == 401 and (refusal := await Refusal.read(response)).blames_the_session:
+                raise NotAboutTheToken(refusal)
+            return response
+
+        return await bearer.send(attempt)
 
     async def _send(
         self,
@@ -95,11 +163,13 @@ class HttpClient:
         headers: Mapping[str, str],
         body: bytes | None,
         target: URL,
+        cookies: Cookies | None,
     ) -> aiohttp.ClientResponse:
         for _ in range(MAX_REDIRECTS + 1):
+            sent = cookies.added_to(headers, target) if cookies else headers
             try:
                 response = await session.request(
-                    method, target, headers=headers, data=body, allow_redirects=False, ssl=self._trust
+                    method, target, headers=sent, data=body, allow_redirects=False, ssl=self._trust
                 )
             except _NOTHING_SENT as error:
                 if isinstance(error, aiohttp.ClientConnectorCertificateError):
@@ -107,6 +177,8 @@ class HttpClient:
                 raise Unavailable(f"cannot connect to {target.host}:{target.port}: {_why(error)}") from None
             except NETWORK_ERRORS as error:
                 raise broken(error) from None
+            if cookies:
+                cookies.keep(response)
             if not 300 <= response.status < 400:
                 return response
             response.release()

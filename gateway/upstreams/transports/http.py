@@ -1,38 +1,37 @@
 """Streamable HTTP, in both eras: one POST a message, answered by JSON or by a stream."""
 
 import asyncio
-import re
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from aiohttp import ClientResponse
+from yarl import URL
 
 from gateway.network import read_body
-from gateway.protocol import errors
+from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
-from gateway.protocol.codec import Json, MalformedJson, decode, encode
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import (
     HeadersRefused,
     OutcomeUnknown,
     Rejected,
     RpcError,
-    Unavailable,
     UpstreamError,
 )
 from gateway.protocol.framing import Events
-from gateway.protocol.messages import MESSAGE, Message
 from gateway.protocol.revisions import MODERN
 from gateway.tasks import Tasks
-from gateway.upstreams.transports.base import Pending, Receiver, Transport
-from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient, broken
+from gateway.upstreams.transports.base import NO_HEADERS, Pending, Receiver, Transport
+from gateway.upstreams.transports.client import NETWORK_ERRORS, Cookies, HttpClient, NotAboutTheToken, broken
+from gateway.upstreams.transports.refusals import Refusal, says_session_is_lost
 
 EVENT_STREAM = "text/event-stream"
 POST_HEADERS = {"Content-Type": "application/json", "Accept": f"application/json, {EVENT_STREAM}"}
 
 MAX_FRUITLESS_RESUMES = 5
-_MAX_ERROR_BYTES = 2**20
-STALE = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
-_ADVICE = {401: "; check its credentials", 403: "; check its credentials", 404: "; check its `url`"}
+PING_TIMEOUT = 5
 
 
 def _too_large(limit: int) -> OutcomeUnknown:
@@ -43,95 +42,146 @@ def is_stream(response: ClientResponse) -> bool:
     return response.headers.get("Content-Type", "").lower().startswith(EVENT_STREAM)
 
 
-def status_error(status: int) -> UpstreamError:
-    reason = f"it answered HTTP {status}{_ADVICE.get(status, '')}"
-    if status in (400, 404, 405):
-        return Rejected(reason)
-    return Unavailable(reason) if status < 500 else OutcomeUnknown(reason)
-
-
-async def error_body(response: ClientResponse) -> bytes:
-    """The status has said what happened, so a body that cannot be had is no further failure."""
-    try:
-        return await read_body(response.content, _MAX_ERROR_BYTES) or b""
-    except NETWORK_ERRORS:
-        return b""
-
-
 async def linger(response: ClientResponse) -> None:
-    """A body's end follows what was needed of it shortly. Waiting for it keeps the connection in the pool."""
+    """Wait briefly for the end of a body that is no longer needed, so that its connection can be reused."""
     with suppress(*NETWORK_ERRORS):
         async with response, asyncio.timeout(1):
             await response.content.wait_eof()
 
 
-class HttpTransport(Transport):
-    """Sends each message as a POST, and reads the reply from its response. It owns a legacy session's id."""
+class PostingTransport(Transport):
+    """Does what both HTTP transports do: posts a message, keeps cookies, and decides what a refusal means."""
+
+    def __init__(self, client: HttpClient, limit: int, receiver: Receiver) -> None:
+        self._client, self._limit, self._receiver = client, limit, receiver
+        self._endpoint: URL | None = None  # Where messages go, if not to the upstream's own URL.
+        self._cookies = Cookies()
+        self._tasks = Tasks()
+
+    def _headers_for(self, message: Json) -> Mapping[str, str]:
+        return NO_HEADERS
+
+    async def _post(
+        self, message: Json, headers: Mapping[str, str], caller: Caller | None
+    ) -> ClientResponse | Refusal:
+        sent = {**headers, **POST_HEADERS, **self._headers_for(message)}
+        cookies = self._cookies.of(self._client.sender(caller)) if caller else self._cookies
+        try:
+            response = await self._client.request("POST", sent, encode(message), self._endpoint, cookies)
+        except NotAboutTheToken as error:
+            return error.refusal
+        return response if response.status < 400 else await Refusal.read(response, message.get("id"), headers)
+
+    async def _open_stream(self, headers: Mapping[str, str]) -> ClientResponse:
+        response = await self._client.request(
+            "GET", {"Accept": EVENT_STREAM, **headers}, cookies=self._cookies
+        )
+        if response.status >= 400:
+            raise (await Refusal.read(response)).of_an_opening()
+        if response.status != 200 or not is_stream(response):
+            response.release()
+            raise Rejected(f"its answer (HTTP {response.status}) is not a stream; check its `url`")
+        return response
+
+    async def _judge(self, refusal: Refusal, message: Json) -> RpcError:
+        """Return the error that a refusal stands for. Only ``Rejected`` lets the request be sent again."""
+        if refusal.status == 400 and (error := refusal.error):
+            if error.code == errors.UNSUPPORTED_VERSION:
+                return errors.version_refused(error)
+            if error.code == errors.HEADER_MISMATCH and self.version in (MODERN, None):
+                return HeadersRefused(f"it refused the request's headers: {error.message}")
+        if not self.version:
+            answered = refusal.error and not refusal.blames_the_session
+            return refusal.of_the_request() if answered and refusal.has_our_id else refusal.of_an_opening()
+        if self.version == MODERN and refusal.has_our_id:
+            return refusal.of_the_request()
+        if not refusal.proves_session_lost and not (
+            refusal.casts_doubt_on_session and await self._refuses_a_ping_too(refusal.status, message)
+        ):
+            return refusal.of_the_request()
+        if refusal.status < 500 or message.get("method") != "tools/call":
+            return Rejected(refusal.describe())
+        self._receiver.lost(
+            refusal.describe()
+        )  # The next call gets a new session, but this one may have run.
+        return OutcomeUnknown(refusal.describe())
+
+    async def _refuses_a_ping_too(self, status: int, refused: Json) -> bool:
+        """Ask the server whether it still knows the session, with a request that no filter objects to."""
+        method, params = "ping", {}
+        if self.version == MODERN:
+            meta = messages.object_in(refused.get("params", {}), "_meta")
+            terms = (messages.VERSION_KEY, messages.CAPABILITIES_KEY, messages.CLIENT_INFO_KEY)
+            method, params = "server/discover", {"_meta": {key: meta[key] for key in terms if key in meta}}
+        # The link numbers its requests from 1, so it ignores the answer to this one.
+        ping = messages.request(-1 - secrets.randbelow(2**31 - 1), method, params)
+        with suppress(UpstreamError, TimeoutError):
+            async with asyncio.timeout(PING_TIMEOUT):
+                answer = await self._post(ping, NO_HEADERS, None)
+                if isinstance(answer, Refusal):
+                    return answer.status == status and answer.casts_doubt_on_session
+                if status < 400 and not is_stream(answer):
+                    return (await Refusal.read(answer)).blames_the_session
+                answer.release()
+        return False
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+
+class HttpTransport(PostingTransport):
+    """Reads each reply from the response to its POST, and owns a legacy session's id."""
 
     has_streams = True
 
     def __init__(self, client: HttpClient, limit: int, receiver: Receiver) -> None:
-        self._client, self._limit, self._receiver = client, limit, receiver
+        super().__init__(client, limit, receiver)
         self._own_stream = Events(limit)
-        self._tasks = Tasks()
 
     def _session_headers(self) -> dict[str, str]:
         headers = {mcp.VERSION: self.version} if self.version else {}
         return {**headers, mcp.SESSION: self.session} if self.session else headers
 
-    async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
+    def _headers_for(self, message: Json) -> Mapping[str, str]:
         method = message.get("method", "")
-        if self.version == MODERN or method == "server/discover":
-            sent = {**headers, **POST_HEADERS, mcp.VERSION: MODERN, mcp.METHOD: method}
-            if method in mcp.NAMED_BY:
-                sent[mcp.NAME] = mcp.to_header(message["params"][mcp.NAMED_BY[method]])
+        if self.version != MODERN and method != "server/discover":
+            return self._session_headers()
+        headers = {mcp.VERSION: MODERN, mcp.METHOD: method}
+        if method in mcp.NAMED_BY:
+            headers[mcp.NAME] = mcp.to_header(message["params"][mcp.NAMED_BY[method]])
+        return headers
+
+    async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
+        response = await self._post(message, headers, pending.caller if pending else None)
+        if isinstance(response, Refusal):
+            raise await self._judge(response, message)
+        if message.get("method") == "initialize":
+            self.session = response.headers.get(mcp.SESSION)
+        if pending is None:
+            response.release()
+        elif is_stream(response):
+            await self._read_reply(response, pending)
         else:
-            sent = {**headers, **POST_HEADERS, **self._session_headers()}
-        response = await self._client.request("POST", sent, encode(message))
+            await self._read_json(response, pending)
+            error = pending.reply.result()
+            blames_the_session = (
+                self.session and isinstance(error, RpcError) and says_session_is_lost(str(error))
+            )
+            if blames_the_session and await self._refuses_a_ping_too(response.status, message):
+                self._receiver.lost(f"it no longer knows the session: {error}")
+
+    async def _read_json(self, response: ClientResponse, pending: Pending) -> None:
         try:
-            if response.status >= 400:
-                raise self._refusal(response.status, await error_body(response), pending)
-            if method == "initialize":
-                self.session = response.headers.get(mcp.SESSION)
-            if pending is None:
-                return
-            if is_stream(response):
-                streaming, response = response, None  # type: ignore[assignment]
-                await self._read_reply(streaming, pending)
-            else:
-                if (body := await read_body(response.content, self._limit)) is None:
-                    raise _too_large(self._limit)
-                self._receiver.receive(body, pending)
-                if not pending.reply.done():
-                    raise OutcomeUnknown(
-                        f"its answer (HTTP {response.status}) is not an MCP reply; check its `url`"
-                    )
+            body = await read_body(response.content, self._limit)
         except NETWORK_ERRORS as error:
             raise broken(error) from None
         finally:
-            if response is not None:
-                response.release()
-
-    def _refusal(self, status: int, body: bytes, pending: Pending | None) -> RpcError:
-        try:
-            message = decode(body, MESSAGE)
-        except MalformedJson:
-            message = Message()
-        if message.error is None or status in (401, 403):
-            return status_error(status)
-        error = RpcError.of(message.error)
-        answers_us = pending is not None and message.id == pending.id
-        if status == 400 and error.code == errors.UNSUPPORTED_VERSION:
-            return errors.version_refused(error)
-        # Servers say that a session is gone with either status, and with almost any code.
-        if status in (400, 404) and not (answers_us and self.version == MODERN):
-            about_the_request = error.code in errors.ABOUT_THE_REQUEST
-            says_so = STALE.search(error.message) and not (answers_us and about_the_request)
-            if says_so or (status == 404 and self.session and not about_the_request):
-                return Rejected(f"it answered HTTP {status}: {error.message}")
-        if status == 400 and error.code == errors.HEADER_MISMATCH and self.version in (MODERN, None):
-            return HeadersRefused(f"it refused the request's headers: {error.message}")
-        return error if answers_us or status == 400 else status_error(status)
+            response.release()
+        if body is None:
+            raise _too_large(self._limit)
+        self._receiver.receive(body, pending)
+        if not pending.reply.done():
+            raise OutcomeUnknown(f"its answer (HTTP {response.status}) is not an MCP reply; check its `url`")
 
     async def _read_reply(self, response: ClientResponse, pending: Pending) -> None:
         """Follow a request's stream to its reply. A legacy server may end it early, to be resumed."""
@@ -154,14 +204,10 @@ class HttpTransport(Transport):
 
     async def _get(self, events: Events) -> ClientResponse:
         events.reconnect()
-        headers = {"Accept": EVENT_STREAM, **self._session_headers()}
+        headers = self._session_headers()
         if events.last_id and events.last_id.isprintable():
             headers["Last-Event-ID"] = events.last_id
-        response = await self._client.request("GET", headers)
-        if response.status == 200 and is_stream(response):
-            return response
-        response.release()
-        raise status_error(response.status if response.status >= 400 else 405)
+        return await self._open_stream(headers)
 
     async def _read_events(self, response: ClientResponse, events: Events, pending: Pending | None) -> None:
         """Read until the reply, or the stream's end. Releases the response."""
@@ -197,11 +243,10 @@ class HttpTransport(Transport):
         await self._read_events(response, self._own_stream, None)
         return True
 
-    async def close(self) -> None:
-        await self._tasks.cancel()
-
     async def end_session(self) -> None:
         if self.session:
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(1):
-                    (await self._client.request("DELETE", self._session_headers())).release()
+                    (
+                        await self._client.request("DELETE", self._session_headers(), cookies=self._cookies)
+                    ).release()

@@ -15,7 +15,7 @@ import structlog
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import Unavailable
-from gateway.protocol.framing import Lines
+from gateway.protocol.framing import Lines, without_terminal_noise
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.transports.base import Pending, Receiver, Transport
 
@@ -29,7 +29,9 @@ MAX_UNREAD_BYTES = 64 * 2**20
 # Node's and Python's. They would crowd out the message.
 _STACK_FRAME = re.compile(r'^    at .*|^  File ".*(?:\n    .*)*', re.MULTILINE)
 _INHERITED = re.compile(
-    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_(CACHE|CONFIG|DATA)_HOME"
+    r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_(CACHE|CONFIG|DATA|STATE)_HOME"
+    r"|(WAYLAND_)?DISPLAY|XAUTHORITY|DBUS_SESSION_BUS_ADDRESS|BROWSER|PLAYWRIGHT_BROWSERS_PATH"
+    r"|XDG_(RUNTIME_DIR|SESSION_TYPE|CURRENT_DESKTOP|(CONFIG|DATA)_DIRS)|WSL_(DISTRO_NAME|INTEROP)"
     r"|(HTTPS?|ALL|NO)_PROXY|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS"
     r"|PIP_(INDEX_URL|EXTRA_INDEX_URL|CERT|TRUSTED_HOST|FIND_LINKS)|NPM_CONFIG_(REGISTRY|CAFILE|CACHE)"
     r"|UV_(INDEX|INDEX_URL|DEFAULT_INDEX|EXTRA_INDEX_URL|FIND_LINKS|NATIVE_TLS|SYSTEM_CERTS|CACHE_DIR)",
@@ -159,7 +161,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             noise = 0
             for line in self._lines.feed(data):
                 if b"{" in line:
-                    self._receiver.receive(line)
+                    self._receiver.receive(without_terminal_noise(line))
                 else:  # Counted and no more, so that a flood of plain text holds nobody up.
                     noise += len(line)
             if noise:
