@@ -95,6 +95,8 @@ class Gateway:
         self.activity.rebind_log()
         self._swap_in(runtime, plan)
         log.info("config.reloaded")
+        for kind, name, reason in config.origin.disabled:
+            log.error("config.disabled", kind=kind, name=name, reason=reason)
 
     def _swap_in(self, runtime: Runtime, plan: Plan) -> None:
         """Nothing here waits or can fail, so no request ever sees a mixture of two configs."""

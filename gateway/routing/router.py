@@ -1,7 +1,11 @@
 """The methods that an endpoint serves, in no particular era."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
-from gateway.metatools.batch import BatchRun
+from gateway.metatools.batch import Arguments, BatchRun
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
@@ -10,12 +14,14 @@ from gateway.protocol.errors import InvalidParams, Refused, RpcError, UpstreamEr
 from gateway.protocol.messages import tool_error
 from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call
 from gateway.routing.description import description_of, listed_tools
-from gateway.routing.pipeline import Pipeline, PipelineToolbox
+from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import not_found
 from gateway.routing.runtime import Current
 from gateway.routing.views import View
 from gateway.telemetry.activity import Activity
 from gateway.upstreams.backend import RESUMING
+
+T = TypeVar("T")
 
 HANDSHAKE_PATIENCE = 3.0
 
@@ -120,3 +126,32 @@ class Router:
         if params.get("cursor"):
             raise InvalidParams("This cursor is not valid: every list comes in one page.")
         return await self._current.settled_view(caller.context, upstreams)
+
+
+@dataclass(slots=True)
+class PipelineToolbox:
+    """Lets one batch make its calls. Each is resolved afresh, so a reload applies to the next one."""
+
+    pipeline: Pipeline
+    caller: Caller
+    meta: Json
+    via: Literal["execute_tools", "read_tools"]
+
+    def call(self, name: str, arguments: Arguments, on_progress: Callable[[Json], None]) -> Awaitable[Json]:
+        return self.pipeline.run(self._call(name, arguments, on_progress))
+
+    def call_builtin(
+        self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[T]]
+    ) -> Awaitable[T]:
+        return self.pipeline.run(self._call(name, arguments, self.caller.report_progress, run))
+
+    def _call(
+        self,
+        name: str,
+        arguments: Arguments,
+        on_progress: Callable[[Json], None],
+        builtin: Callable[[Json], Awaitable[Any]] | None = None,
+    ) -> Call:
+        fill, known = (arguments, {}) if callable(arguments) else (None, arguments)
+        params = {"name": name, "arguments": known, "_meta": self.meta}
+        return Call(self.caller, TOOL, params, on_progress, self.via, fill, builtin)

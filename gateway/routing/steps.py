@@ -1,86 +1,25 @@
-"""The steps that a call passes, in the order in which ``pipeline.py`` lists them."""
+"""The steps that apply only to some calls. Their order, and the other steps, are in ``pipeline.py``."""
 
 import json
-import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
-
 from gateway.access.limits import Limiter
-from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS
 from gateway.config.fields import Limits as LimitSettings
 from gateway.metatools.arguments import checked
-from gateway.protocol import errors
-from gateway.protocol.codec import encode, parse
-from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, UpstreamError
+from gateway.protocol.codec import encode
+from gateway.protocol.errors import CannotAsk, Refused, RpcError
 from gateway.protocol.headers import check_param_headers
-from gateway.protocol.messages import list_in
 from gateway.protocol.questions import ELICIT
-from gateway.routing import lookup
-from gateway.routing.call import COMPLETION, RESOURCE, TOOL, Call, Step, Target, Wait
+from gateway.routing.call import TOOL, Call, Step, Target, Wait
 from gateway.routing.resources import ResourceLinks
-from gateway.routing.runtime import Current
-from gateway.tasks import all_of
-from gateway.telemetry.activity import Activity
-from gateway.telemetry.redaction import redact, redact_json
-from gateway.upstreams.backend import Request
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
-BUILT_IN = "gateway"  # The upstream that the audit log names for the gateway's own tools.
-MAX_PAGES_TO_VISIT = 10
 # A client may show only the start of a longer question, so that start says how much there is.
 _SEEN_AT_A_GLANCE = 500
 _NO_LIMITS = LimitSettings()
-
-
-class Resolver:
-    """Finds a call's target in the caller's catalog, where whatever their policy denies is absent."""
-
-    def __init__(self, current: Current, links: ResourceLinks) -> None:
-        self._current, self._links = current, links
-
-    async def resolve(self, call: Call) -> Target:
-        view, before = self._current.runtime.views.of(call.caller.context), call.target
-        if call.builtin:
-            target = Target(view, BUILT_IN, call.params["name"], call.params["name"])
-        elif call.method != TOOL:
-            target = await lookup.prompt_or_resource(self._current, self._links, call)
-        elif (tool := view.catalog.tools.get(call.params["name"])) and (
-            tool.exposed or (tool.searchable and call.via != "direct")
-        ):
-            target = Target(view, tool.upstream, tool.original, tool.name, tool)
-        else:
-            target = await lookup.missing_tool(self._current, call)
-        # A reload may give a name to something else, and the user's answer was not about that.
-        if before and (before.upstream, before.original) != (target.upstream, target.original):
-            raise lookup.no_longer_available(call)
-        call.target = target
-        return target
-
-    async def check_again(self, call: Call) -> None:
-        """Repeat the checks in the middle of a call, after the user has answered the upstream's question."""
-        await Policy().run(call, await self.resolve(call))
-
-
-class Policy(Step):
-    """Refuses a caller who has lost access, and a tool that may not be run in the way that was chosen."""
-
-    async def run(self, call: Call, target: Target) -> None:
-        if (tool := target.tool) and call.via != "direct":
-            if tool.exposed:
-                raise Refused(
-                    f"Tool [{tool.name}] is listed on its own, not in the catalog: call it directly."
-                )
-            if call.via == READ_TOOLS and not tool.read_only:
-                raise Refused(
-                    f"Tool [{tool.name}] is not read-only, so {READ_TOOLS} does not run it; "
-                    f"{EXECUTE_TOOLS} does."
-                )
-        if call.caller.stopped:
-            raise Refused(f"{lookup.subject(call)} was not run: the client left, or lost its access.")
 
 
 class Arguments(Step):
@@ -190,57 +129,6 @@ class Trace(Step):
             call.span = None
 
 
-class Send(Step):
-    """Runs the call: in the gateway if it is a built-in, and otherwise in the upstream, under its names."""
-
-    def __init__(self, resolver: Resolver) -> None:
-        self._resolver = resolver
-
-    async def run(self, call: Call, target: Target) -> Wait | None:
-        if call.builtin:
-            call.result = await call.builtin(call.params["arguments"])
-            return None
-        if call.method == COMPLETION:
-            key = "name" if call.params["ref"].get("type") == "ref/prompt" else "uri"
-            params = {**call.params, "ref": {**call.params["ref"], key: target.original}}
-        else:
-            params = {**call.params, "uri" if call.method == RESOURCE else "name": target.original}
-        # If the client got the upstream's question as it is, its retry would be a new call to confirm.
-        direct = call.via == "direct" and not call.confirmed
-        marks = target.tool.marks if target.tool else {}
-        request = Request(call.method, params, call.caller, call.on_progress, marks, direct)
-        call.sent = True
-        try:
-            call.result = await target.view.instances[target.upstream].call(request)
-        except RpcError as error:
-            # A legacy server may answer "visit these pages, then call again". Only legacy clients know that.
-            if error.code != errors.URL_ELICITATION_REQUIRED or (direct and not call.caller.modern):
-                raise
-            return self._url_elicitation(call, target, error)
-        return None
-
-    def _url_elicitation(self, call: Call, target: Target, error: RpcError) -> Wait:
-        """Return a wait that sends the user to the pages, once. If that fails, the refusal lists them."""
-        asked = list_in(error.data if type(error.data) is dict else {}, "elicitations")
-        pages = [page for page in asked if type(page) is dict][:MAX_PAGES_TO_VISIT]
-        listed = " ".join(f"{page.get('message', '')} {page.get('url', '')}" for page in pages)
-        message = f"{error.message} The user must first visit: {listed}"
-        refusal = Refused(redact(message, target.view.config.ordinary_values))
-        if call.visited_pages or not pages:
-            raise refusal
-
-        async def visit() -> None:
-            try:
-                answers = await all_of(call.caller.ask(ELICIT, page) for page in pages)
-            except CannotAsk:
-                raise refusal from None
-            if any(answer.get("action") != "accept" for answer in answers):
-                raise refusal
-            call.visited_pages = True
-
-        return visit
-
-
 class PublishLinks(Step):
     """Makes the resource URIs in a result readable through the gateway."""
 
@@ -248,63 +136,10 @@ class PublishLinks(Step):
         self._links = links
 
     def applies(self, call: Call, target: Target) -> bool:
-        listing = None if call.builtin else target.view.instances[target.upstream].listing
+        if call.builtin or len(target.view.config.upstreams) < 2:
+            return False
+        listing = target.view.instances[target.upstream].listing
         return bool(listing and listing.supports("resources"))
 
     async def run(self, call: Call, target: Target) -> None:
         await self._links.publish(target.view, call.caller.context, target.upstream, call.method, call.result)
-
-
-class Redact(Step):
-    """Hides secrets in an upstream's failure, which often quotes the request and the key that it was given.
-
-    An upstream that gave no answer has only a reason, which is then put into a sentence about the call.
-    """
-
-    def finish(self, call: Call) -> None:
-        if call.outcome == "ok" or not (call.sent and call.target):
-            return
-        error, kept = call.error, call.target.view.config.ordinary_values
-        if call.outcome == "tool_error":
-            call.result = {key: _without_secrets(value, kept) for key, value in call.result.items()}
-        elif isinstance(error, Unavailable):
-            call.error = Unavailable(
-                f"{lookup.subject(call)} is not available. "
-                f"Its server [{call.target.upstream}] did not take the call: {redact(error.message, kept)}."
-            )
-        elif isinstance(error, UpstreamError):
-            call.error = type(error)(
-                f"{lookup.subject(call)} gave no answer: {redact(error.message, kept)}. "
-                "Its outcome is unknown: it may have run."
-            )
-        elif isinstance(error, RpcError):
-            error.message = redact(error.message, kept)
-            if error.code != errors.URL_ELICITATION_REQUIRED:  # The user needs those links whole.
-                error.data = _without_secrets(error.data, kept)
-
-
-def _without_secrets(value: object, kept: frozenset[str]) -> object:
-    text = encode(value).decode()
-    if (clean := redact_json(text, kept)) == text:
-        return value
-    return Raw(clean.encode()) if type(value) is Raw else parse(clean)
-
-
-class Audit(Step):
-    """Records one event for each call that has ended, whether it ran or was refused."""
-
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
-
-    def finish(self, call: Call) -> None:
-        if call.outcome is None:
-            return
-        if call.target:
-            upstream, name = call.target.upstream, call.target.label
-        else:
-            upstream = call.error.upstream if isinstance(call.error, lookup.NotListedYet) else ""
-            name = lookup.requested_name(call)
-        context, seconds = call.caller.context, time.perf_counter() - call.started
-        self._activity.record(
-            context.identity.name, context.endpoint, upstream, call.method, name[:100], call.outcome, seconds
-        )

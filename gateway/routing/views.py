@@ -148,7 +148,8 @@ class Views:
     def of(self, context: RequestContext) -> View:
         if (templated := self._templated.get(context.endpoint)) is None:
             raise Refused("This endpoint has been removed.")
-        identity, owner = context.identity, self._pool.listing_owner(context)
+        identity = context.identity
+        owner = self._pool.listing_owner(context) if self._config.access else None
         key: tuple[object, ...] = (context.endpoint, identity.allow, identity.deny, owner)
         if templated:
             key += tuple(self._instance_key(name, context) for name in templated)

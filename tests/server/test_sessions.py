@@ -7,6 +7,7 @@ import tracemalloc
 
 import pytest
 
+from gateway.telemetry.logs import flush_logs
 from tests.support.client import LEGACY, MODERN, Client, RpcFailure, text_of
 from tests.support.running import eventually
 
@@ -52,11 +53,13 @@ async def test_sessions_that_are_never_deleted_keep_no_memory(gateway):
             [tracemalloc.Filter(True, f"*/gateway/{part}/*") for part in ("server", "protocol", "store")]
         )
 
-    await gateway.client(LEGACY)
+    # Python 3.11 can crash if tracing stops while a thread runs, so the search index is built first.
+    await (await gateway.client(LEGACY)).search("echo")
     tracemalloc.start()
     try:
         before, after = await initialize(10), await initialize(200)
     finally:
+        flush_logs()
         tracemalloc.stop()
     assert sum(change.count_diff for change in after.compare_to(before, "filename")) < 100
 
