@@ -1,5 +1,7 @@
 """What all HTTP traffic has in common: trusted authorities, the choice of a proxy, and bounded bodies."""
 
+import re
+import socket
 import ssl
 from contextlib import suppress
 from functools import lru_cache
@@ -25,7 +27,9 @@ UNTRUSTED = "its certificate is not trusted; a private authority goes in `ca_fil
 def open_session(url: URL, proxy: str | None = None) -> aiohttp.ClientSession:
     """Make a pool of connections to the origin of ``url``. It keeps no cookies."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=IDLE_CONNECTION_SECONDS, socket_factory=_probing_socket
+        ),
         headers={"User-Agent": f"toolway/{__version__}"},
         proxy=proxy_for(url, proxy),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -34,6 +38,30 @@ def open_session(url: URL, proxy: str | None = None) -> aiohttp.ClientSession:
         max_field_size=MAX_HEADER_BYTES,
         max_headers=512,
     )
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """TCP keep-alive holds a quiet stream open through a NAT, and ends a dead one within a minute."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    # macOS calls the first option TCP_KEEPALIVE.
+    for name, value in {
+        "TCP_KEEPIDLE": 30,
+        "TCP_KEEPALIVE": 30,
+        "TCP_KEEPINTVL": 10,
+        "TCP_KEEPCNT": 3,
+    }.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return connection
+
+
+def as_written(url: str) -> URL:
+    """Parse a URL without respelling the escapes in its query, which a signature may cover."""
+    parsed, query = URL(url), url.partition("#")[0].partition("?")[2]
+    if not re.fullmatch(r"(?:[\w.~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})+", query, re.ASCII):
+        return parsed
+    return URL(f"{parsed.with_query(None).with_fragment(None)}?{query}", encoded=True)
 
 
 def trust(ca_file: Path | None) -> ssl.SSLContext:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 import aiohttp
 from yarl import URL
 
+from gateway.config.models import is_loopback
 from gateway.config.upstream import UpstreamSettings
-from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, open_session, trust
+from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, as_written, open_session, trust
 from gateway.protocol.caller import Caller
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store import Store
@@ -94,7 +95,7 @@ class HttpClient:
         state_dir: Path,
         on_login: Callable[[], None],
     ) -> None:
-        self.url = URL(settings.url or "")
+        self.url = as_written(settings.url or "")
         self._name, self._settings, self._on_login = name, settings, on_login
         self._store, self._state_dir = store, state_dir
         self._session: aiohttp.ClientSession | None = None
@@ -190,15 +191,25 @@ class HttpClient:
         raise Unavailable("it redirects in a loop")
 
     def same_origin(self, reference: str, base: URL) -> URL:
-        """Credentials go to the origin in the config and to no other."""
+        """Resolve a URL that the server named. Credentials go to the origin in the config and to no other."""
         try:
-            target = base.join(URL(reference))
-            if target.origin() == self.url.origin():
-                return target
+            target = base.join(as_written(reference))
+            if self._means_itself(target):
+                return URL(f"{self.url.scheme}://{self.url.raw_authority}{target.raw_path_qs}", encoded=True)
         except ValueError:
             raise Unavailable("it points to a malformed URL") from None
         raise Unavailable(
             f"it points to another origin, {target.origin()}; if you trust that, use it as `url`"
+        )
+
+    def _means_itself(self, target: URL) -> bool:
+        """Behind a proxy, a server knows neither its public address nor that it is reached by HTTPS."""
+        origin, host = target.origin(), target.host or ""
+        return (
+            origin == self.url.origin()
+            or (host == self.url.host and (target.scheme, self.url.scheme) == ("http", "https"))
+            or host in ("0.0.0.0", "::")
+            or (is_loopback(host) and not is_loopback(self.url.host or ""))
         )
 
     async def close(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from aiohttp import ClientResponse
 from yarl import URL
@@ -18,6 +19,7 @@ from gateway.protocol.errors import (
     OutcomeUnknown,
     Rejected,
     RpcError,
+    Unavailable,
     UpstreamError,
 )
 from gateway.protocol.framing import Events
@@ -32,6 +34,7 @@ POST_HEADERS = {"Content-Type": "application/json", "Accept": f"application/json
 
 MAX_FRUITLESS_RESUMES = 5
 PING_TIMEOUT = 5
+_EVENT_FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
 
 
 def _too_large(limit: int) -> OutcomeUnknown:
@@ -72,13 +75,18 @@ class PostingTransport(Transport):
             return error.refusal
         return response if response.status < 400 else await Refusal.read(response, message.get("id"), headers)
 
-    async def _open_stream(self, headers: Mapping[str, str]) -> ClientResponse:
+    async def _open_stream(self, headers: Mapping[str, str], *, again: bool = False) -> ClientResponse:
+        """Raises ``Rejected`` if there is no such stream, and another error if a later try may work."""
         response = await self._client.request(
             "GET", {"Accept": EVENT_STREAM, **headers}, cookies=self._cookies
         )
         if response.status >= 400:
-            raise (await Refusal.read(response)).of_an_opening()
-        if response.status != 200 or not is_stream(response):
+            refusal = await Refusal.read(response)
+            # A server that has not noticed the end of the last stream refuses a second one for a while.
+            if refusal.status == 409 or (again and refusal.status == 400 and not refusal.blames_the_session):
+                raise Unavailable(refusal.describe())
+            raise refusal.of_an_opening()
+        if not is_stream(response):
             response.release()
             raise Rejected(f"its answer (HTTP {response.status}) is not a stream; check its `url`")
         return response
@@ -101,9 +109,8 @@ class PostingTransport(Transport):
             return refusal.of_the_request()
         if refusal.status < 500 or message.get("method") != "tools/call":
             return Rejected(refusal.describe())
-        self._receiver.lost(
-            refusal.describe()
-        )  # The next call gets a new session, but this one may have run.
+        # The next call gets a new session, but this one may have run.
+        self._receiver.lost(refusal.describe())
         return OutcomeUnknown(refusal.describe())
 
     async def _refuses_a_ping_too(self, status: int, refused: Json) -> bool:
@@ -137,6 +144,7 @@ class HttpTransport(PostingTransport):
     def __init__(self, client: HttpClient, limit: int, receiver: Receiver) -> None:
         super().__init__(client, limit, receiver)
         self._own_stream = Events(limit)
+        self._own_stream_ended: asyncio.Future[None] | None = None  # None until it has first been open.
 
     def _session_headers(self) -> dict[str, str]:
         headers = {mcp.VERSION: self.version} if self.version else {}
@@ -154,6 +162,10 @@ class HttpTransport(PostingTransport):
     async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
         response = await self._post(message, headers, pending.caller if pending else None)
         if isinstance(response, Refusal):
+            if response.status == 400 and "id" not in message and "params" not in message:
+                # Some servers require `params`, though the protocol does not.
+                await self.send({**message, "params": {}}, headers, pending)
+                return
             raise await self._judge(response, message)
         if message.get("method") == "initialize":
             self.session = response.headers.get(mcp.SESSION)
@@ -179,7 +191,16 @@ class HttpTransport(PostingTransport):
             response.release()
         if body is None:
             raise _too_large(self._limit)
-        self._receiver.receive(body, pending)
+        if body.startswith(_EVENT_FIELDS):  # A stream that lacks its Content-Type.
+            for event in Events(self._limit).feed(body + b"\n\n"):
+                self._receiver.receive(event.data, pending)
+        elif response.status != 202 or body.startswith((b"{", b"[")):
+            self._receiver.receive(body, pending)
+        if response.status == 202 and self._own_stream_ended:  # Some servers answer on the session's stream.
+            either: list[asyncio.Future[Any]] = [pending.reply, self._own_stream_ended]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            if not pending.reply.done():
+                raise OutcomeUnknown("its stream ended before the answer")
         if not pending.reply.done():
             raise OutcomeUnknown(f"its answer (HTTP {response.status}) is not an MCP reply; check its `url`")
 
@@ -207,7 +228,8 @@ class HttpTransport(PostingTransport):
         headers = self._session_headers()
         if events.last_id and events.last_id.isprintable():
             headers["Last-Event-ID"] = events.last_id
-        return await self._open_stream(headers)
+        # With an event id, a 400 more likely means that the server has forgotten the id.
+        return await self._open_stream(headers, again=bool(self._own_stream_ended) and not events.last_id)
 
     async def _read_events(self, response: ClientResponse, events: Events, pending: Pending | None) -> None:
         """Read until the reply, or the stream's end. Releases the response."""
@@ -239,14 +261,17 @@ class HttpTransport(PostingTransport):
             # A stale event id must not cost the stream; anything else means that there is none.
             stale_id, self._own_stream = self._own_stream.last_id, Events(self._limit)
             return stale_id is not None
+        ended = self._own_stream_ended = asyncio.get_running_loop().create_future()
         on_open()
-        await self._read_events(response, self._own_stream, None)
+        try:
+            await self._read_events(response, self._own_stream, None)
+        finally:
+            ended.set_result(None)
         return True
 
     async def end_session(self) -> None:
         if self.session:
             with suppress(UpstreamError, TimeoutError):
                 async with asyncio.timeout(1):
-                    (
-                        await self._client.request("DELETE", self._session_headers(), cookies=self._cookies)
-                    ).release()
+                    headers = self._session_headers()
+                    (await self._client.request("DELETE", headers, cookies=self._cookies)).release()
