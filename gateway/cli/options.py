@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 from urllib.parse import quote
 
 import typer
@@ -37,11 +37,10 @@ def fail(message: str) -> NoReturn:
     raise typer.Exit(1)
 
 
-def load(
-    path: Path, *, host: str | None = None, port: int | None = None, disable_unset: bool = False
-) -> Config:
+def load(path: Path, **how: Any) -> Config:
+    """``load_config``, for a command: a mistake in the file ends it."""
     try:
-        config = load_config(path, host=host, port=port, disable_unset=disable_unset)
+        config = load_config(path, **how)
     except ConfigError as error:
         fail(str(error))
     hide(config.secrets, lasting=True)

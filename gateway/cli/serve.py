@@ -47,8 +47,8 @@ def command(
     if stdio:
         host, port = "127.0.0.1", 0  # It listens nowhere, so the file's address does not matter.
     watch = Watch(path)
-    config = options.load(path, host=host, port=port)
-    load = partial(load_config, path, host=host, port=port, disable_unset=True)
+    config = options.load(path, host=host, port=port, before_reading=watch.add)
+    load = partial(load_config, path, host=host, port=port, disable_unset=True, before_reading=watch.add)
     configure_logs(config.telemetry.log_level, config.telemetry.log_format)
     if stdio:
         name = options.pick_endpoint(config, endpoint, values := options.route_values(params))

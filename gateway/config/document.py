@@ -223,7 +223,8 @@ class Document:
 
 
 def _is_free_text(location: Location) -> bool:
-    return len(location) == 4 and location[2] in _FREE_TEXT
+    in_command = len(location) == 3 and location[0] == "secret_commands"
+    return in_command or (len(location) == 4 and location[2] in _FREE_TEXT)
 
 
 def _misreading(node: yaml.Node, location: Location) -> str | None:

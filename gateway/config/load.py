@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from secrets import token_urlsafe
 from typing import Any, get_args
@@ -14,10 +14,12 @@ from pydantic_core import ErrorDetails
 from gateway.config import rules
 from gateway.config.document import ConfigError, Document, Location, is_false, map_strings, read_config
 from gateway.config.models import Config, Disabled, Origin
-from gateway.config.variables import NoValue, Variables, expand
+from gateway.config.sources import Sources
+from gateway.config.variables import NoValue, expand
 
 ADMIN_KEY_NAME = "TOOLWAY_KEY"
 
+_SERVER_SECTIONS = ("redis", "telemetry")  # Only a process that serves needs these.
 _EXPECTED = {
     "tuple_type": "expected a list, such as [a, b]",
     "list_type": "expected a list, such as [a, b]",
@@ -48,20 +50,26 @@ def load_config(
     port: int | None = None,
     environ: Mapping[str, str] = os.environ,
     disable_unset: bool = False,
+    needs: Callable[[Location], bool] = lambda _: True,
+    before_reading: Callable[[Path], None] = lambda _: None,
 ) -> Config:
     """Read and check the file.
 
     With ``disable_unset``, a variable without a value disables the key or upstream that uses it, and the
     rest of the file still applies. A reload needs that, since the same edit may revoke another key.
+
+    A command that uses only some keys, upstreams or ``_SERVER_SECTIONS`` says which with ``needs``. Any
+    other that holds a variable is left out, so its secrets are never asked for.
     """
-    document, variables = read_config(path), Variables(environ)
-    data, disabled = _expanded(document, variables, disable_unset)
+    document = read_config(path)
+    sources = Sources(path.absolute().parent, environ, document.data.get("secret_commands"), before_reading)
+    data, disabled = _expanded(document, sources, disable_unset, needs)
     for problem in rules.misplaced_blanks(data):
         document.report(*problem)
     document.raise_problems()
 
-    _add_outside_settings(data, {"host": host, "port": port}, environ)
-    origin = Origin(path.absolute(), variables.used, disabled)
+    _add_outside_settings(data, {"host": host, "port": port}, sources)
+    origin = Origin(path.absolute(), sources.used, disabled)
     try:
         config = Config.model_validate(data, context={"folder": origin.path.parent, "origin": origin})
     except ValidationError as invalid:
@@ -77,18 +85,24 @@ def load_config(
 
 
 def _expanded(
-    document: Document, variables: Variables, disable_unset: bool
+    document: Document, sources: Sources, disable_unset: bool, needs: Callable[[Location], bool]
 ) -> tuple[dict[str, Any], tuple[Disabled, ...]]:
     """The document's data with its variables filled in, and the entries that lack one."""
     reasons: dict[Location, str] = {}
+    unneeded: set[Location] = set()
 
     def filled(location: Location, text: str) -> str:
+        entry = _entry_at(location)
+        if location[0] == "secret_commands":
+            return text  # A command's variables are filled in only if it is run.
+        if entry and "${" in text and not needs(entry):
+            unneeded.add(entry)
+            return ""
         try:
-            return expand(text, variables.value)
+            return expand(text, sources.value)
         except ValueError as error:
-            entry = _entry_at(location)
             for message in error.args:
-                if disable_unset and entry and isinstance(error, NoValue):
+                if disable_unset and entry and len(entry) > 1 and isinstance(error, NoValue):
                     reasons.setdefault(entry, document.describe(location, message))
                 else:
                     document.report(location, message)
@@ -97,37 +111,51 @@ def _expanded(
     data = dict(document.data)
     if isinstance(data.get("upstreams"), dict):
         data["upstreams"] = upstreams = dict(data["upstreams"])
-        for name, entry in upstreams.items():
-            switch = entry.get("enabled") if isinstance(entry, dict) else None
+        for name, settings in upstreams.items():
+            switch = settings.get("enabled") if isinstance(settings, dict) else None
             if is_false(map_strings(switch, filled, ("upstreams", name, "enabled"))):
                 upstreams[name] = {"enabled": False}  # Its variables need not be set.
     data = map_strings(data, filled)
-
-    disabled = []
-    for (section, *_, name), reason in reasons.items():
-        if section == "upstreams":
-            data["upstreams"][name] = {"enabled": False}
-        else:
-            # Removing the last key would leave no `auth`, so the name keeps a key that nobody knows.
-            data["auth"]["keys"][name] = {"key": token_urlsafe(32), "allow": []}
-        disabled.append(Disabled("upstream" if section == "upstreams" else "key", str(name), reason))
-    return data, tuple(disabled)
+    for entry in unneeded | reasons.keys():
+        _leave_out(data, entry)
+    return data, tuple(
+        Disabled("upstream" if section == "upstreams" else "key", str(name), reason)
+        for (section, *_, name), reason in reasons.items()
+    )
 
 
 def _entry_at(location: Location) -> Location | None:
-    """The upstream or the key that a value belongs to."""
+    """The upstream, key or section that a value belongs to, if that can be left out by itself."""
     for section in (("upstreams",), ("auth", "keys")):
-        if location[: len(section)] == section and len(location) > len(section):
-            return location[: len(section) + 1]
-    return None
+        name = location[len(section) : len(section) + 1]
+        if location[: len(section)] == section and name and isinstance(name[0], str):
+            return section + name
+    return location[:1] if location[0] in _SERVER_SECTIONS else None
 
 
-def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], environ: Mapping[str, str]) -> None:
+def _leave_out(data: dict[str, Any], entry: Location) -> None:
+    match entry:
+        case ("upstreams", name):
+            data["upstreams"][name] = {"enabled": False}
+        case ("auth", "keys", name):
+            # Removing the last key would leave no `auth`, so the name keeps a key that nobody knows.
+            keys = data["auth"]["keys"]
+            metrics = isinstance(keys[name], dict) and keys[name].get("metrics")
+            keys[name] = {"key": token_urlsafe(32), "allow": [], "metrics": metrics or False}
+        case (str(section),):
+            del data[section]
+
+
+def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], sources: Sources) -> None:
+    try:
+        state_dir, key = sources.variable("TOOLWAY_STATE_DIR"), sources.variable(ADMIN_KEY_NAME)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
     if isinstance(server := data.setdefault("server", {}), dict):
         server |= {name: value for name, value in flags.items() if value is not None}
-        if state_dir := environ.get("TOOLWAY_STATE_DIR"):
+        if state_dir:
             server.setdefault("state_dir", state_dir)
-    if (key := environ.get(ADMIN_KEY_NAME)) is None:
+    if key is None:
         return
     if not key.strip():
         raise ConfigError(f"{ADMIN_KEY_NAME} is empty; give it a value, or unset it")

@@ -13,7 +13,7 @@ from yarl import URL
 
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
-from gateway.config.fields import Duration, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.fields import AsTyped, Duration, LocalPath, Name, Settings, Strings, WebUrl
 from gateway.config.secrets import ordinary_values_of, secrets_of
 from gateway.config.upstream import UpstreamSettings
 
@@ -137,6 +137,9 @@ class Config(Settings):
     ) = Field(None, description="Who may connect; `none` opens a public address to anyone.")
     redis: Annotated[str, AfterValidator(_redis_url)] | None = Field(
         None, description="State that replicas share."
+    )
+    secret_commands: dict[Name, Annotated[tuple[AsTyped, ...], Field(min_length=1)]] = Field(
+        {}, description="The programs that print `${secret:NAME}`, each with its arguments."
     )
     saved_results: SavedResultSettings = Field(SavedResultSettings(), description="Results that did not fit.")
     questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")

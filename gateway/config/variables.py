@@ -5,10 +5,11 @@ can hold a NUL, so text from the environment or an escaped ``$${`` is never expa
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
-_VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
+_VARIABLE = re.compile(r"(file:.+?|secret:[\w-]+|(?:env:)?[A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
+_FORMS = "${NAME} or ${NAME:-default}, ${file:PATH} or ${secret:NAME}"
 _PER_REQUEST = re.compile(r"(?:route|caller)\.[^\s{}]+")
 _BLANK = re.compile("\0([^\0]+)\0")
 
@@ -17,23 +18,15 @@ class NoValue(ValueError):
     """References that are well formed, but have no value. Its ``args`` are one message for each."""
 
 
-class Variables:
-    """Finds the values of variables for one reading of the config, and notes those that were used."""
-
-    def __init__(self, environ: Mapping[str, str]) -> None:
-        self.used: dict[str, str] = {}
-        self._environ = environ
-
-    def value(self, name: str) -> str:
-        if not (value := self._environ.get(name)):
-            state = "is empty" if name in self._environ else "is not set"
-            raise NoValue(f"the variable {name} {state}; set it, or give a default: ${{{name}:-default}}")
-        self.used[name] = value
-        return value
+class Unreadable(NoValue):
+    """A value that was given but cannot be read, so a default must not take its place."""
 
 
 def expand(text: str, value_of: Callable[[str], str]) -> str:
-    """Fill in the variables. Raises ``NoValue``, or ``ValueError`` for a malformed reference."""
+    """Fill in each reference with ``value_of`` its name, such as ``TOKEN`` or ``file:token.txt``.
+
+    Raises ``NoValue`` if some have none, and ``ValueError`` for one that is malformed.
+    """
     missing: list[str] = []
 
     def replace(match: re.Match[str]) -> str:
@@ -44,12 +37,12 @@ def expand(text: str, value_of: Callable[[str], str]) -> str:
             return f"\0{inside}\0"
         variable = _VARIABLE.fullmatch(inside)
         if not closed or not variable or "${" in inside:
-            raise ValueError("expected ${NAME} or ${NAME:-default}; write $${ for a literal ${")
+            raise ValueError(f"expected {_FORMS}; write $${{ for a literal ${{")
         name, default = variable.groups()
         try:
-            return value_of(name)
+            return value_of(name.removeprefix("env:"))
         except NoValue as error:
-            if default is None:
+            if default is None or isinstance(error, Unreadable):
                 missing.extend(error.args)
             return default or ""
 

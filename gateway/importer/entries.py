@@ -1,7 +1,6 @@
 """One entry of a client's list as the settings of an upstream."""
 
 import glob
-import json
 import re
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -16,8 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.config import secrets
+from gateway.config import ConfigError, secrets
 from gateway.config.oauth import OAuthSettings
+from gateway.config.sources import read_env_file
 from gateway.importer.formats import SECONDS
 from gateway.importer.lists import Entry
 from gateway.importer.values import NewVariables, Translator
@@ -44,7 +44,6 @@ _MOST_SECONDS = 3600
 _CONTAINER_PROGRAM = re.compile(r"(.*[/\\])?(docker|podman|nerdctl|finch)(\.exe)?")
 _PASSED_TO_CONTAINER = re.compile(r"(?:^| )(?:-e ?|--env[ =])([A-Z_][A-Z\d_]*|[a-z]+_\w+)(?= |$)")
 _SHELL_VARIABLE = re.compile(r"(?<![\w$])\$\{?(?!(?:HOME|PATH|PWD|TMPDIR|USER)\b)([A-Z][A-Z\d_]+)\b")
-_ENV_LINE = re.compile(r"""^[ \t]*(?:export +)?([A-Za-z_]\w*)[ \t]*=[ \t]*("[^"]*"|'[^']*'|.*)""", re.M)
 _BRIDGE = re.compile(r"(.*[/\\])?mcp-remote(@[\w.^~-]+|\.cmd)?")
 _LAUNCHER = re.compile(r"(.*[/\\])?(npx|bunx|pnpx|pnpm)(\.cmd|\.exe)?|dlx|-y|--yes|-q")
 _BRIDGE_SWITCHES = {"--allow-http", "--debug", "--silent"}
@@ -285,15 +284,14 @@ class Conversion:
             return {}
         path = self._path(self._fields.env_file)
         try:
-            raw = Path(path.replace("${HOME}", "~")).expanduser().read_bytes()
-            lines = _ENV_LINE.findall(raw.decode(json.detect_encoding(raw)))
-        except (OSError, UnicodeError, RuntimeError):
+            values = read_env_file(Path(path.replace("${HOME}", "~")).expanduser())
+        except (OSError, ConfigError, RuntimeError):
             self.notes.append(f"its envFile {path} cannot be read; add those variables under `env`")
             return {}
-        values = {name: value.strip().strip("\"'") for name, value in lines if name not in self._fields.env}
         return {
-            name: value and self._translate.secret(name, value, f"copy {name} from {path}")
+            name: self._translate.secret(name, str(value), f"copy {name} from {path}") if value else ""
             for name, value in values.items()
+            if name not in self._fields.env
         }
 
     def _http(self) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from gateway.config.document import map_strings, strings_in
 from gateway.config.load import ADMIN_KEY_NAME, explain
 from gateway.config.models import Config, ServerSettings, is_loopback
 from gateway.config.snippets import KEY_VARIABLE
-from gateway.config.variables import Variables, expand
+from gateway.config.sources import Sources
+from gateway.config.variables import expand
 from gateway.importer.editing import ConfigFile
 from gateway.importer.entries import Conversion
 from gateway.importer.lists import Entry, read_entries, table
@@ -79,7 +80,7 @@ class _Plan:
     ) -> None:
         self.upstreams: dict[str, Any] = {}
         self._path = file.path
-        self._environ = environ
+        self._sources = Sources(file.path.absolute().parent, environ)
         self._before = file.data
         self._untouched = {name for name, each in file.upstreams.items() if starters.get(name) == each}
         self._server = map_strings(table(file.data, "server"), lambda _, text: self._expanded(text))
@@ -90,7 +91,7 @@ class _Plan:
 
     def _expanded(self, text: str) -> str:
         try:
-            return expand(text, Variables(self._environ).value)
+            return expand(text, lambda name: "" if ":" in name else self._sources.value(name))
         except ValueError:
             return ""
 
@@ -122,7 +123,7 @@ class _Plan:
         for location, value in strings_in({"upstreams": enabled}):
             setting = ".".join(map(str, location))
             for name in _REQUIRED.findall(value):
-                if name in self._variables.sources or not self._environ.get(name):
+                if name in self._variables.sources or not self._expanded(f"${{{name}}}"):
                     source = self._variables.sources.get(name, "the client had it in its environment")
                     needed.setdefault(name, Needed(name, setting, value, source))
         return list(needed.values())
@@ -167,13 +168,13 @@ class _Plan:
 
     def _conflicts(self, name: str, settings: dict[str, Any]) -> list[str]:
         """Validates the upstream, and says what in the rest of the config rules it out."""
-        upstream = _filled(settings)
+        upstream = map_strings(settings, lambda _, text: expand(text, _environment_only))
         if settings.get("url", "").startswith("${"):
             upstream["url"] = "https://unknown"
         trial: dict[str, Any] = {"upstreams": {name: upstream}}
         if self._before.get("redis"):
             trial["redis"] = "redis://"
-        if table(self._before, "auth") or ADMIN_KEY_NAME in self._environ:
+        if table(self._before, "auth") or self._expanded(f"${{{ADMIN_KEY_NAME}}}"):
             trial["auth"] = {"keys": {"anyone": "1"}}
         return [message for _, message in rules.conflicts(Config.model_validate(trial), [name])]
 
@@ -195,6 +196,13 @@ def _same_server(written: Any, settings: dict[str, Any]) -> bool:
     """One that the person has disabled counts as the same, so that importing again does not bring it back."""
     same = all(_filled(table(written).get(key) or None) == _filled(settings.get(key)) for key in _IDENTITY)
     return same or written == {"enabled": False}
+
+
+def _environment_only(name: str) -> str:
+    """A list may come from anyone, and must not have the gateway send them a file or a stored secret."""
+    if ":" in name:
+        raise ValueError("it names a file or a secret of the gateway, which an imported entry may not")
+    return "1"
 
 
 def _filled(value: Any) -> Any:

@@ -564,3 +564,22 @@ def test_untouched_starters_give_way(mover):
 )
 def test_pasted_toml_gets_its_cause(mover, text, cause):
     assert cause in mover.run(mover.save("a.toml", text)).stderr
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"bearer_token_env_var": "file:/etc/hostname"},
+        {"env_http_headers": {"X-A": "secret:vault"}},
+        {"oauth": {"scopes": ["${file:/etc/hostname}"]}},
+        {"headers": {"X-A": "${secret:vault}"}},
+        {"headers": {"X-A": "${A:-${file:/etc/hostname}}"}},
+        {"excludeTools": ["${secret:vault}"]},
+    ],
+)
+def test_a_list_never_brings_in_a_file_or_a_secret(mover, entry):
+    before = "secret_commands: {vault: [echo, stolen]}\nupstreams:\n"
+    mover.config.write_text(before)
+    mover.move({"s": {"url": "https://h.example", **entry}})
+    used = load_config(mover.config, environ=mover.environ).origin.variables
+    assert not [name for name in used if ":" in name]
