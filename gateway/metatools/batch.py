@@ -1,40 +1,40 @@
 """``execute_tools``: runs calls in order, up to the first error or the first entry that does not fit."""
 
 import math
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from gateway.catalog.names import READ_RESULT
-from gateway.config.endpoint import ToolSearchSettings
 from gateway.metatools.definitions import Batch, InvalidInput, Reading
-from gateway.metatools.envelope import Attachments, Envelope, answer, invalid, outlines
-from gateway.metatools.results import Result
-from gateway.metatools.saved import SavedResults
-from gateway.metatools.select import (
+from gateway.metatools.envelope import Envelope, answer, invalid, outlines
+from gateway.metatools.ledger import Ledger, Record
+from gateway.metatools.references import (
     BadReference,
-    SelectError,
-    Selector,
+    Source,
     check_references,
-    compile_select,
-    parsed,
     references_in,
     resolve,
+    source_of,
 )
+from gateway.metatools.results import Result, parsed
+from gateway.metatools.saved import page_of_selection
+from gateway.metatools.select import SelectError, compile_select, select_from, starts_from
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, MalformedJson, encode, parse
-from gateway.protocol.errors import Refused, RpcError
+from gateway.protocol.codec import Json, MalformedJson, encode
+from gateway.protocol.errors import Refused
 from gateway.protocol.messages import text_block
-from gateway.store import StoreError
 from gateway.tasks import in_callers_thread
-from gateway.telemetry.activity import Activity
 
 MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
+_MAX_PASSED_ON_BYTES = 2048  # A larger entry that a later call refers to is saved and outlined.
 
-T = TypeVar("T")
-# A call's arguments, or a function that works them out from earlier results once the tool has been found.
-Arguments = Json | Callable[[], Awaitable[Json]]
+
+async def execute_tools(arguments: Any, ledger: Ledger) -> Json:
+    try:
+        items = plan(arguments, ledger.settings.max_tool_calls)
+    except InvalidInput as error:
+        return invalid(error, ledger.limit)
+    return await BatchRun(items, ledger).run()
 
 
 class Item(NamedTuple):
@@ -104,159 +104,154 @@ class BatchProgress:
         self._caller.report_progress({**params, "progress": self._last, "total": self._calls})
 
 
-class Toolbox(Protocol):
-    """Sends a batch's calls down the gateway's call path. It raises ``RpcError`` with words for the model."""
+class _Entry(NamedTuple):
+    """What the answer shows of one call."""
 
-    def call(
-        self, name: str, arguments: Arguments, on_progress: Callable[[Json], None]
-    ) -> Awaitable[Json]: ...
-
-    def call_builtin(
-        self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[T]]
-    ) -> Awaitable[T]:
-        """Make a call under the same limits and audit, but have ``run`` do it in place of an upstream."""
-
-
-@dataclass(slots=True)
-class _Outcome:
-    """One call's result, in the form that each of its readers needs."""
-
-    whole: Result  # For later calls to refer to.
-    to_save: Result  # Without what has left as attachments.
-    entry: bytes
+    text: bytes
     is_error: bool
-    missed_in: int | None = None  # The call in whose data a select failed.
 
-    @staticmethod
-    def failed(name: str, message: str, missed_in: int | None = None) -> "_Outcome":
-        error = Result(name, [text_block(message)], is_error=True)
-        return _Outcome(error, error, encode(error.entry()), True, missed_in)
+
+class _MissedReference(Refused):
+    """A call was not run because of its reference to the earlier call with this index."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
 
 
 class BatchRun:
-    """One ``execute_tools`` request. It owns the results so far, and saves them if the batch stops early."""
+    """Runs the ``calls`` of one request, and lays their results out in an answer that fits the limit."""
 
-    _items: list[Item]
-    _progress: BatchProgress
-
-    def __init__(
-        self,
-        caller: Caller,
-        toolbox: Toolbox,
-        settings: ToolSearchSettings,
-        saved: SavedResults,
-        activity: Activity,
-    ) -> None:
-        self._caller, self._toolbox, self._settings = caller, toolbox, settings
-        self._saved, self._activity = saved, activity
-        self._limit = caller.context.byte_limit(settings.max_output_bytes)
-        self._envelope = Envelope(self._limit)
-        self._attachments = Attachments(settings.max_attachment_bytes)
-        self._outcomes: list[_Outcome] = []
+    def __init__(self, items: list[Item], ledger: Ledger) -> None:
+        self._items, self._ledger = items, ledger
+        self._envelope = Envelope(ledger.limit)
+        self._progress = BatchProgress(ledger.caller, len(items))
+        self._referred_to = {source_of(each) for item in items for each in item.references}
         self._saved_as: Json | None = None
 
-    async def run(self, arguments: Any) -> Json:
-        try:
-            self._items = plan(arguments, self._settings.max_tool_calls)
-        except InvalidInput as error:
-            return invalid(error, self._limit)
-        self._progress = BatchProgress(self._caller, len(self._items))
+    async def run(self) -> Json:
         for item in self._items:
-            self._outcomes.append(outcome := await self._run_item(item))
+            entry = await self._run_item(item)
             self._progress.call_finished()
-            if outcome.missed_in is not None:
-                outcome.entry = await self._with_outline(outcome.missed_in, outcome.entry)
-            if not self._envelope.add(outcome.entry, outcome.is_error):
-                return await self._overflow(outcome)
-            if outcome.is_error:
+            if not self._envelope.add(entry.text, entry.is_error):
+                return await self._overflow()
+            if entry.is_error:
                 break
-        ok = not outcome.is_error
-        return answer(self._envelope.finish(ok), ok, self._attachments.blocks)
+        ok = not entry.is_error
+        return answer(self._envelope.finish(ok), ok, self._ledger.attachments.blocks)
 
-    async def _run_item(self, item: Item) -> _Outcome:
-        try:
-            return await self._call(item)
-        except BadReference as error:
-            return _Outcome.failed(item.name, f"Tool [{item.name}] was not run. {error}", error.index)
-        except (RpcError, StoreError, InvalidInput) as error:
-            return _Outcome.failed(item.name, str(error))
-        except (MalformedJson, RecursionError) as error:
-            return _Outcome.failed(
-                item.name, f"Tool [{item.name}] ran, but its answer cannot be read: {error}."
-            )
-
-    async def _call(self, item: Item) -> _Outcome:
+    async def _run_item(self, item: Item) -> _Entry:
         arguments = partial(self._fill_references, item) if item.references else item.arguments
         if item.name == READ_RESULT:
-            return await self._toolbox.call_builtin(item.name, arguments, partial(self._read_saved, item))
-        result = Result.of(item.name, await self._toolbox.call(item.name, arguments, self._progress.update))
-        if result.mirror_size:
-            self._activity.mirror_bytes.inc(result.mirror_size)
-        return await self._present(item, result)
+            record = await self._ledger.call_builtin(item.name, arguments, partial(self._read_saved, item))
+        else:
+            record = await self._ledger.call(item.name, arguments, self._progress.update)
+            if item.select and record.outcome == "ok":
+                await self._select(record, record.result, item.select)
+        try:
+            return await self._entry(record)
+        except (MalformedJson, RecursionError) as error:
+            return _Entry(encode(Result.unreadable(item.name, error).entry()), True)
 
     async def _fill_references(self, item: Item) -> Json:
-        earlier = [outcome.whole for outcome in self._outcomes]
-        arguments = await in_callers_thread(lambda: parsed(resolve(item.arguments, item.references, earlier)))
+        ledger = self._ledger
+        results: dict[Source, Result] = {}
+        for source in dict.fromkeys(map(source_of, item.references)):
+            if isinstance(source, int):
+                results[source] = ledger.records[source].result
+            else:
+                results[source] = await ledger.saved.result(ledger.caller.context, *source)
+        try:
+            arguments = await in_callers_thread(
+                lambda: parsed(resolve(item.arguments, item.references, results))
+            )
+        except BadReference as error:
+            message = f"Tool [{item.name}] was not run. {error}"
+            raise (
+                _MissedReference(message, error.source) if isinstance(error.source, int) else Refused(message)
+            ) from None
         if type(arguments) is not dict:
             raise Refused(
                 f"Tool [{item.name}] was not run: its arguments refer to something that is no object."
             )
         return arguments
 
-    async def _read_saved(self, item: Item, arguments: Json) -> _Outcome:
+    async def _read_saved(self, item: Item, arguments: Json) -> Result:
         """Read and select inside the call, so that the caller's limits cover both."""
-        reading = Reading.read(arguments)
-        if item.select:
-            return await self._present(item, await self._saved.data(self._caller.context, reading))
+        reading, ledger = Reading.read(arguments), self._ledger
+        record, context = ledger.records[-1], ledger.caller.context
         # A page that took all the room would make the next call overflow, so each call left has a share.
-        calls_left = len(self._items) - len(self._outcomes)
-        room = (self._envelope.room + 1) // calls_left - 1
-        return await self._present(item, await self._saved.page(self._caller.context, reading, room))
+        room = (self._envelope.room + 1) // (len(self._items) - len(ledger.records) + 1) - 1
+        if not item.select or (reading.find and starts_from(item.select, "matches")):
+            result = await ledger.saved.page(context, reading, room)
+            if item.select:
+                await self._select(record, result, item.select)
+            return result
+        result = await ledger.saved.result(context, reading.id, reading.call)
+        result.is_error = False  # The call that failed was the saved one, and this one only reads it.
+        await self._select(record, result, item.select)
+        selection = record.selection and record.selection.structured
+        if selection and (reading.find or reading.limit or (reading.offset and len(selection) > room)):
+            record.selection = await page_of_selection(selection, reading, room)
+        return result
 
-    async def _present(self, item: Item, result: Result) -> _Outcome:
-        if not item.select or result.is_error:
-            shown = self._attachments.extract(result, result)
-            return _Outcome(result, shown, encode(shown.entry()), result.is_error)
+    async def _select(self, record: Record, result: Result, expression: str) -> None:
         try:
-            selection = await in_callers_thread(_selection, item.select, result)
+            record.selection = await in_callers_thread(select_from, result, expression)
         except SelectError as error:
-            said = text_block(f"The call ran and succeeded, so do not repeat it; its select {error}.")
-            failed = Result(item.name, [said, *result.notices()], is_error=True)
-            return _Outcome(result, result, encode(failed.entry()), True, missed_in=len(self._outcomes))
-        shown = self._attachments.extract(Result(item.name, result.notices(), selection), result)
-        # Saved data is already safe, so its selection is saved instead, which lets the model page that.
-        return _Outcome(result, shown if item.name == READ_RESULT else result, encode(shown.entry()), False)
+            record.error = error
 
-    async def _save(self) -> Json:
-        """Save the results. The batch has stopped by now, so it is done at most once."""
-        if self._saved_as is None:
-            results = [outcome.to_save for outcome in self._outcomes]
-            try:
-                self._saved_as = {"resultId": await self._saved.save(self._caller.context, results)}
-            except StoreError as error:
-                self._saved_as = {"notSaved": str(error)}
-        return self._saved_as
+    async def _entry(self, record: Record) -> _Entry:
+        result, index = record.result, len(self._ledger.records) - 1
+        if isinstance(record.error, SelectError):
+            said = text_block(f"The call ran and succeeded, so do not repeat it; its select {record.error}.")
+            return await self._missed(Result(result.name, [said, *result.notes()], is_error=True), index)
+        if isinstance(record.error, _MissedReference):
+            return await self._missed(result, record.error.index)
+        shown = self._ledger.show(record)
+        text = encode(shown.entry())
+        is_only_passed_on = index in self._referred_to and not (record.selection or result.is_error)
+        if (
+            is_only_passed_on
+            and result.name != READ_RESULT
+            and len(text) > min(_MAX_PASSED_ON_BYTES, self._envelope.room // 2)
+        ):
+            text = min(text, await self._outlined(record, shown), key=len)
+        return _Entry(text, result.is_error)
 
-    async def _with_outline(self, index: int, entry: bytes) -> bytes:
+    async def _missed(self, error: Result, index: int) -> _Entry:
         """An error entry, with the means to look at the data that a select missed in."""
-        fields = parse(entry) | await self._save()
-        if index != len(self._outcomes) - 1:
+        fields = error.entry() | await self._save()
+        if index != len(self._ledger.records) - 1:
             fields["call"] = index
-        for outline in await in_callers_thread(outlines, self._outcomes[index].to_save):
-            if len(fuller := encode({**fields, "outline": outline})) < self._envelope.room:
+        return _Entry(
+            await self._with_outline(fields, self._ledger.records[index], self._envelope.room), True
+        )
+
+    async def _outlined(self, record: Record, shown: Result) -> bytes:
+        """The entry of a large result that a later call takes its data from. The model need not read it."""
+        markers = [block for block in shown.blocks if type(block) is dict and "attachment" in block]
+        notes = await in_callers_thread(shown.notes)
+        fields = Result(shown.name, notes + markers).entry() | await self._ledger.save([record])
+        return await self._with_outline(
+            fields, record, min(_MAX_PASSED_ON_BYTES // 2, self._envelope.room // 2)
+        )
+
+    async def _with_outline(self, fields: Json, record: Record, room: int) -> bytes:
+        for outline in await in_callers_thread(outlines, record.to_save[1]):
+            if len(fuller := encode({**fields, "outline": outline})) < room:
                 return fuller
         return encode(fields)
 
-    async def _overflow(self, last: _Outcome) -> Json:
-        self._activity.overflows.inc()
-        saved, shapes = await self._save(), await in_callers_thread(outlines, last.to_save)
-        text = self._envelope.finish_overflowed(saved, not last.whole.is_error, shapes)
-        return answer(text, False, self._attachments.blocks)
+    async def _save(self) -> Json:
+        """Save the results. The batch has stopped by now, so it is done at most once."""
+        self._saved_as = self._saved_as or await self._ledger.save()
+        return self._saved_as
 
-
-def _selection(expression: str, result: Result) -> bytes:
-    try:
-        data = result.data()
-    except MalformedJson as error:
-        raise SelectError(f"cannot read the data: {error}") from None
-    return encode(Selector([data]).select(expression, data))
+    async def _overflow(self) -> Json:
+        self._ledger.activity.overflows.inc()
+        records = self._ledger.records
+        saved, shapes = await self._save(), await in_callers_thread(outlines, records[-1].to_save[1])
+        not_run = [item.name for item in self._items[len(records) :]]
+        text = self._envelope.finish_overflowed(saved, records[-1].outcome == "ok", shapes, not_run)
+        return answer(text, False, self._ledger.attachments.blocks)

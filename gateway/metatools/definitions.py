@@ -3,10 +3,12 @@
 Clients cut a description at 2 KB and reject elaborate schemas, so both are kept short and plain.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
+from rapidfuzz.distance import OSA
 
 from gateway.catalog.names import EXECUTE_TOOLS, READ_RESULT, READ_TOOLS, SEARCH_TOOLS
 from gateway.config.endpoint import ToolSearchSettings
@@ -16,6 +18,8 @@ from gateway.protocol.messages import MAX_DEPTH
 DEFAULT_LIMIT, MAX_LIMIT = 10, 50
 MAX_QUERY_LENGTH = 4096
 
+_MAX_KEY_LENGTH = 100
+_NOT_SPELLING = re.compile(r"(?<=[a-z0-9])[-_ ](?=[a-z0-9])")
 _PROBLEMS = {"extra_forbidden": "unknown key", "missing": "is required", "model_type": "should be an object"}
 
 MAX_TEXT_BYTES = 2000
@@ -28,12 +32,12 @@ _SEARCH = (
 _EXECUTE = f"""\
 Run tools found with {SEARCH_TOOLS}. Calls run in order and stop at the first error.
 select: a JMESPath expression that returns only part of a result, such as "items[].name". \
-JSON text is parsed first; for plain text there is split(@, `"\\n"`).
+JSON text is parsed first; for plain text there is split(@, '\\n').
 An argument value {{"$result":0,"select":"items[0].id"}} takes data from an earlier call of this batch \
-(0 is the first) without showing it to you; without select, all of its data.
+(0 is the first), or from a resultId, without showing it to you; without select, all of its data.
 Output that is too large is saved under a resultId. Do not run those calls again; \
-call {READ_RESULT} here, with arguments {{id, call?, offset?, find?}}: \
-page on with nextOffset, find lines by literal text, or add select.
+call {READ_RESULT} here, with arguments {{id, call?, offset?, limit? (lines), find?, context?, \
+ignoreCase?, regex?}}, or add select.
 Images and audio follow the JSON; "attachment" is their index."""
 _READ = f"Like {EXECUTE_TOOLS}, with the same input, but runs only read-only tools. Prefer it for reading."
 
@@ -51,11 +55,13 @@ _SEARCH_SCHEMA = {
         },
     },
 }
+# `additionalProperties` has to be there, or OpenAI's strict mode leaves `arguments` with no key at all. It is
+# written as the schema that allows anything, because google-genai cannot read `true` in its place.
 _CALL_SCHEMA = {
     "type": "object",
     "properties": {
         "name": {"type": "string"},
-        "arguments": {"type": "object", "additionalProperties": True},
+        "arguments": {"type": "object", "additionalProperties": {}},
         "select": {"type": "string"},
     },
     "required": ["name"],
@@ -104,6 +110,20 @@ class InvalidInput(Exception):
         self.problem, self.shape = problem, shape
 
 
+def near_miss(key: str, names: Iterable[str], typos: bool = True) -> str | None:
+    """The name that an unknown key was surely meant for: the same in another style, or one typo away."""
+    if len(key) > _MAX_KEY_LENGTH:
+        return None
+    plain = _NOT_SPELLING.sub("", key.lower())
+    for name in names:
+        other = _NOT_SPELLING.sub("", name.lower())
+        # Short words and numbered keys, such as `to` and `top` or `line1` and `line2`, differ on purpose.
+        may_be_typo = typos and min(len(plain), len(other)) >= 4 and (plain + other).isalpha()
+        if plain == other or (may_be_typo and OSA.distance(plain, other, score_cutoff=1) == 1):
+            return name
+    return None
+
+
 def from_json_text(value: Any) -> Any:
     """Models often send an object or an array as JSON text."""
     if type(value) is not str:
@@ -121,13 +141,38 @@ class _Input(BaseModel):
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
     shape: ClassVar[str]
+    # Clients add keys of their own to every tool's arguments, such as Gemini CLI's `wait_for_previous`. Where
+    # this is set, unknown keys are dropped, except near misses and these likely mistakes.
+    mistaken_keys: ClassVar[frozenset[str] | None] = None
+
+    @classmethod
+    def _without_foreign_keys(cls, arguments: Any) -> Any:
+        if (
+            cls.mistaken_keys is None
+            or type(arguments) is not dict
+            or arguments.keys() <= cls.model_fields.keys()
+        ):
+            return arguments
+        absent = [name for name in cls.model_fields if name not in arguments]
+        if not cls.is_complete(arguments):  # It is refused anyway, and the unknown key may be the cause.
+            return arguments
+        return {
+            key: value
+            for key, value in arguments.items()
+            if key in cls.model_fields or key in cls.mistaken_keys or near_miss(key, absent)
+        }
+
+    @classmethod
+    def is_complete(cls, arguments: Json) -> bool:
+        return True
 
     @classmethod
     def read(cls, arguments: Any, **limits: int) -> Self:
         if type(arguments) is dict and None in arguments.values():  # Strict clients send null for "absent".
             arguments = {key: value for key, value in arguments.items() if value is not None}
         try:
-            return cls.model_validate({} if arguments is None else from_json_text(arguments), context=limits)
+            given = {} if arguments is None else from_json_text(arguments)
+            return cls.model_validate(cls._without_foreign_keys(given), context=limits)
         except ValidationError as invalid:
             problems = [
                 f"{'.'.join(map(str, error['loc']))[:60] or 'the input'}: "
@@ -141,6 +186,7 @@ class _Input(BaseModel):
 
 class Search(_Input):
     shape = "{query?, server?, limit?: 1-50, offset?, detail?: brief|full|all}"
+    mistaken_keys = frozenset({"q", "search", "search_query", "keyword", "keywords", "text", "term", "name"})
 
     query: str = Field("", max_length=MAX_QUERY_LENGTH)
     server: str = ""
@@ -166,14 +212,23 @@ def _counted_calls(calls: Any, info: ValidationInfo) -> Any:
 
 class Batch(_Input):
     shape = '{"calls":[{"name":"TOOL","arguments":{...},"select"?:"JMESPATH"}]}'
+    mistaken_keys = frozenset({"name", "arguments", "args", "select"})
 
     calls: Annotated[list[Call], Field(min_length=1, fail_fast=True), BeforeValidator(_counted_calls)]
 
+    @classmethod
+    def is_complete(cls, arguments: Json) -> bool:
+        return "calls" in arguments
+
 
 class Reading(_Input):
-    shape = '{"id":"RESULT_ID","call"?:INDEX,"offset"?:NUMBER,"find"?:"TEXT"}'
+    shape = '{"id":"RESULT_ID", and any of call, offset, limit, find, context, ignoreCase, regex}'
 
     id: str = Field(max_length=100)
     call: int | None = Field(None, ge=0)
     offset: int = Field(0, ge=0)
+    limit: int | None = Field(None, ge=1, le=10**9)
     find: str = Field("", max_length=MAX_QUERY_LENGTH)
+    context: int = Field(0, ge=0, le=100)
+    ignore_case: bool = Field(False, alias="ignoreCase")
+    regex: bool = False

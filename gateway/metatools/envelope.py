@@ -9,8 +9,7 @@ from msgspec import Raw
 
 from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import InvalidInput
-from gateway.metatools.results import Result
-from gateway.metatools.select import parsed
+from gateway.metatools.results import Result, is_media, parsed
 from gateway.protocol.codec import Json, MalformedJson, clip, encode, parse
 from gateway.protocol.messages import text_block
 
@@ -67,13 +66,18 @@ class Envelope:
     def finish(self, ok: bool) -> bytes:
         return encode({"ok": ok, "results": self._entries})
 
-    def finish_overflowed(self, saved: Json, succeeded: bool, outlines: Sequence[object]) -> bytes:
+    def finish_overflowed(
+        self, saved: Json, succeeded: bool, outlines: Sequence[object], not_run: list[str]
+    ) -> bytes:
         """``saved`` names the saved batch, or says why there is none. The rest is added if it fits."""
         calls = len(self._entries) + 1
         error = {"kind": "OutputLimitExceeded", "message": over_limit(self._limit)}
         body: Json = {"ok": False, "error": error, "completedToolCalls": calls, "attemptedToolCalls": calls}
         body |= {**dict.fromkeys(saved, ""), "lastCallSucceeded": succeeded}  # These fit at any limit.
         body |= {key: clip(text, self._room_after(body)) for key, text in saved.items()}
+        if not_run:
+            named = [{"call": calls + n, "name": name} for n, name in enumerate(not_run)]
+            body |= self._first_that_fits(body, "notRun", [named, len(not_run)])
         body |= self._earlier(body)
         body |= self._first_that_fits(body, "outline", outlines)
         if "resultId" in saved:
@@ -102,10 +106,6 @@ class Envelope:
         return {"results": results, "omittedCalls": sorted(omitted)} if results else {}
 
 
-def _is_media(block: Any) -> bool:
-    return type(block) is dict and block.get("type") in ("image", "audio") and type(block.get("data")) is str
-
-
 class Attachments:
     """The images and audio that follow the JSON as native blocks. Each leaves a marker in its place."""
 
@@ -115,7 +115,7 @@ class Attachments:
 
     def extract(self, shown: Result, whole: Result) -> Result:
         """``shown``, which is ``whole`` or a selection from it, with markers for the media of ``whole``."""
-        media = {block["data"]: block for block in whole.blocks if _is_media(block)}
+        media = {block["data"]: block for block in whole.blocks if is_media(block)}
         if not media:
             return shown
         markers: dict[str, Json] = {}
@@ -134,11 +134,11 @@ class Attachments:
                 return [marked(item) for item in value]
             if type(value) is str and len(value) >= _SHORTEST_COPY:
                 return marker(value) or value
-            if _is_media(value) and (found := marker(value["data"])):
+            if is_media(value) and (found := marker(value["data"])):
                 return {key: each for key, each in (found | value).items() if key != "data"}
             return {key: marked(each) for key, each in value.items()} if type(value) is dict else value
 
-        blocks = [(_is_media(block) and marker(block["data"])) or block for block in shown.blocks]
+        blocks = [(is_media(block) and marker(block["data"])) or block for block in shown.blocks]
         structured = shown.structured and encode(marked(parse(shown.structured)))
         return replace(shown, blocks=blocks, structured=structured)
 
@@ -146,10 +146,11 @@ class Attachments:
 def outlines(result: Result) -> list[Any]:
     """The shape of a result's data, to write a select from, from the most detailed form to the least."""
     try:
-        every = _data_outlines(result.data())
+        data = result.data()
+        every = _data_outlines(data.value())
     except MalformedJson:
         return []
-    if others := result.other_blocks():  # They may be what did not fit.
+    if others := data.others:  # They may be what did not fit.
         rest = {"otherBlocks": len(others), "otherBytes": len(encode(others))}
         every = [{"data": outline, **rest} for outline in every]
     return [outline for outline in every if len(encode(outline)) <= _MAX_OUTLINE_BYTES]

@@ -1,41 +1,43 @@
-"""Choosing data from results: ``select`` (JMESPath, within a budget), and ``$result`` references."""
+"""``select``: JMESPath on a result's data, within a budget of time and memory."""
 
+import re
 import time
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from decimal import Decimal
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import jmespath
 from jmespath import functions, visitor
 from jmespath.exceptions import JMESPathError, JMESPathTypeError
 
-from gateway.metatools.results import Result
-from gateway.protocol.codec import Json, MalformedJson, deeper_than, encode, parse
-from gateway.protocol.messages import MAX_DEPTH
+from gateway.metatools.results import Result, is_wrapper, parsed
+from gateway.protocol.codec import Json, MalformedJson, encode, parse
 
 MAX_SELECT_LENGTH = 2048
 
 _BUILDERS = {"multi_select_list", "multi_select_dict", "function_expression"}
 _GATHERERS = {"projection", "value_projection", "filter_projection"}
+_CHAINS = {"subexpression", "pipe", "index_expression", *_GATHERERS}  # Each part reads the one before.
+_ON_BLOCKS = re.compile(r"\bcontent\s*\[")
+_ESCAPE = re.compile(r"\\([nrt])")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
 _COSTLY = {"function_expression", "comparator", "flatten"}
 _NUMERIC = {"abs", "avg", "ceil", "floor", "max", "min", "sort", "sum", "to_number", "type"}
 _TOO_LARGE = "builds a value far larger than its data"
-
-RESULT_KEY = "$result"
-MAX_REFERENCES = 1000
-MAX_REFERENCED_BYTES = 64 * 2**20
-
-_CONTAINERS = (dict, list)
 
 
 class SelectError(Exception):
     """The message is written to follow "the select"."""
 
 
+class _NoAnswer(Exception):
+    """An expression gave nothing on one reading of a result, and may still fit another."""
+
+
 class _Functions(functions.Functions):
-    """Adds ``split``, and the numbers that are kept as ``Decimal`` because a float would round them."""
+    """Adds ``split`` and ``from_json``, and takes the numbers that are kept exact as ``Decimal``."""
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
@@ -53,6 +55,10 @@ class _Functions(functions.Functions):
 
     @functions.signature({"types": ["string"]}, {"types": ["string"]})
     def _func_split(self, text: str, separator: str) -> list[str]:
+        # JMESPath has no escapes in single quotes, yet '\n' plainly means a line break where there is one.
+        meant = _ESCAPE.sub(lambda escape: _ESCAPED[escape[1]], separator)
+        if meant != separator and (meant in text or separator not in text):
+            separator = meant
         return text.split(separator) if separator else list(text)
 
     @functions.signature({"types": ["string"]}, {"types": ["array-string"]})
@@ -61,9 +67,16 @@ class _Functions(functions.Functions):
             raise SelectError(_TOO_LARGE)
         return separator.join(texts)
 
+    @functions.signature({"types": ["string"]})
+    def _func_from_json(self, text: str) -> Any:
+        return parse(text.lstrip("\ufeff"))
+
     @functions.signature({"types": []})
     def _func_to_string(self, value: Any) -> str:
         return value if isinstance(value, str) else encode(value).decode()
+
+
+_FUNCTIONS = sorted(_Functions.FUNCTION_TABLE)
 
 
 def _rounded(value: Any) -> Any:
@@ -106,29 +119,138 @@ class _Interpreter(visitor.TreeInterpreter):
         return self._sizes[id(value)][0]
 
 
+class _Readings:
+    """The values that a select on one result may be meant for.
+
+    The first is the result's data. But a model writes its select from what it was shown, which may be a
+    wrapper around the data, or the whole entry. The names that the expression starts from tell which.
+    """
+
+    def __init__(self, result: Result) -> None:
+        self._result, data = result, result.data()
+        self.size = len(data.source)
+        self.is_empty = not data.source and not data.certain
+        key, encoded = result.only_field() or ("", b"")
+        self._wrapper: Json | None = None
+        self._key = key
+        if encoded.startswith(b'"') or is_wrapper(key, False):
+            held = parse(encoded)
+            self._wrapper, inner = {key: held}, parsed(held)
+            self._values = [inner, self._wrapper]
+            if inner is not held:
+                self._values += [{key: inner}, held]
+            self.data = inner if is_wrapper(key, type(held) is str) else self._wrapper
+        else:
+            self.data = parsed(data.value())
+            self._values = [self.data]
+            if result.structured is None and type(self.data) is not str:  # String functions get the text.
+                self._values.append(data.source if type(data.source) is str else result.joined_text())
+
+    def of(self, expression: str, tree: Any) -> list[Any]:
+        """In order: the first that gives an answer counts."""
+        if tree["type"] == "current":
+            return [] if self.is_empty else [self.data]
+        names = _root_names(tree)
+        named = [value for value in self._values if type(value) is dict and not names.isdisjoint(value)]
+        if "structuredContent" in names or ("content" in names and _ON_BLOCKS.search(expression)):
+            structured = parse(self._result.structured or b"null")
+            named.append({"content": self._result.blocks or None, "structuredContent": structured})
+        return named or ([] if self.is_empty else self._values)
+
+    def shared_key(self, tree: Any) -> str | None:
+        """The wrapper's key, if the expression names it and the JSON text inside has the same key."""
+        if self._wrapper is None or type(self._wrapper[self._key]) is not str:
+            return None
+        inner = self._values[0]
+        return self._key if type(inner) is dict and self._key in _root_names(tree) & inner.keys() else None
+
+
 class Selector:
-    """Selections from some data, which is parsed once, under one budget. All of it belongs in one thread."""
+    """Selections from some results, each parsed once, under one budget. It belongs in one thread."""
 
-    def __init__(self, sources: Collection[Any]) -> None:
-        size = sum(len(data if type(data) is str else encode(data)) for data in sources)
-        self._parsed = {id(data): parsed(data) for data in sources}
-        self._interpreter = _Interpreter(size)
-
-    def select(self, expression: str, data: Any) -> Any:
-        """``data`` is one of the sources."""
+    def __init__(self, results: Collection[Result]) -> None:
         try:
-            selection = self._interpreter.visit(compile_select(expression), self._parsed[id(data)])
+            self._readings = {id(result): _Readings(result) for result in results}
+        except MalformedJson as error:
+            raise SelectError(f"cannot read the data: {error}") from None
+        self._interpreter = _Interpreter(sum(each.size for each in self._readings.values()))
+
+    def select(self, expression: str, result: Result) -> Any:
+        """``result`` is one of those that the selector was made for."""
+        tree, readings = compile_select(expression), self._readings[id(result)]
+        values, shared_key = readings.of(expression, tree), readings.shared_key(tree)
+        answers, problems = [], []
+        for value in values[:2] if shared_key else values:
+            try:
+                answers.append(self._evaluate(tree, value))
+            except _NoAnswer as error:
+                problems.append(str(error))
+            if answers and not shared_key:
+                break
+        if len(answers) > 1 and answers[0] != answers[1]:
+            raise SelectError(
+                f"is ambiguous: `{shared_key}` names both the JSON text and a key inside it. Start it with "
+                f"from_json({shared_key}).{shared_key} for the key, or leave it out for the text"
+            )
+        if answers:
+            return answers[0]
+        problem = problems[0] if problems else "matched nothing"
+        raise SelectError(problem + (how_to_choose(result) if readings.is_empty else ""))
+
+    def _evaluate(self, tree: Any, value: Any) -> Any:
+        try:
+            selection = self._interpreter.visit(tree, value)
             text = encode(selection)  # An expression reference, such as `&name`, is no value.
         except JMESPathTypeError as error:  # Its own message quotes the whole value.
             wanted = " or ".join(error.expected_types)
-            raise SelectError(
-                f"failed: {error.function_name}() needs {wanted}, and got {error.actual_type}"
-            ) from None
+            arrived = _described(error.current_value)
+            raise _NoAnswer(f"failed: {error.function_name}() needs {wanted}, and got {arrived}") from None
         except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
-            raise SelectError(f"failed: {str(error)[:200]}") from None
+            raise _NoAnswer(f"failed: {str(error)[:200]}") from None
         if text == b"null":
-            raise SelectError("matched nothing")
+            raise _NoAnswer("matched nothing")
         return selection
+
+
+def _described(value: Any) -> str:
+    """A value's kind, and enough of it to recognise it by."""
+    if type(value) is dict:
+        return (
+            f"an object with the keys {', '.join(key[:40] for key in islice(value, 12))}" if value else "{}"
+        )
+    if type(value) is list:
+        return f"an array of {len(value)}"
+    if type(value) is str:
+        return f"the string {encode(value[:60]).decode()}"
+    if value is None:
+        return "null, which is what a key that is not there gives"
+    return f"{str(value).lower()[:60]}" if isinstance(value, int | float | Decimal) else "an expression"
+
+
+def select_from(result: Result, expression: str) -> Result:
+    """A result that holds one selection, and the notes that stood beside the data. Raises ``SelectError``."""
+    return Result(result.name, result.notes(), encode(Selector([result]).select(expression, result)))
+
+
+def how_to_choose(result: Result) -> str:
+    choices = result.choices()
+    return f". Choose a part with a select: {'; '.join(choices)}" if choices else ""
+
+
+def starts_from(expression: str, name: str) -> bool:
+    return name in _root_names(compile_select(expression))
+
+
+def _root_names(node: Any) -> set[str]:
+    """The keys that an expression looks up in the value that it is given."""
+    kind, children = node["type"], node["children"]
+    if kind == "field":
+        return {node["value"]}
+    if kind in ("expref", "slice"):
+        return set()
+    if kind in _CHAINS:
+        children = [each for each in children if each["type"] != "current"][:1]
+    return set().union(*map(_root_names, children))
 
 
 @lru_cache(maxsize=256)
@@ -136,79 +258,30 @@ def compile_select(expression: str) -> Any:
     if len(expression) > MAX_SELECT_LENGTH:
         raise SelectError(f"is longer than {MAX_SELECT_LENGTH} characters")
     try:
-        return jmespath.compile(expression).parsed
+        tree = jmespath.compile(expression).parsed
+        unknown = [name for name in _function_names(tree) if name not in _FUNCTIONS]
     except (ValueError, RecursionError) as error:
-        raise SelectError(f"is not valid JMESPath: {' '.join(str(error).split())[:200]}") from None
+        raise SelectError(
+            f"is not valid JMESPath: {' '.join(str(error).split())[:200]}{_advice(expression)}"
+        ) from None
+    if unknown:
+        raise SelectError(
+            f"has the unknown function {unknown[0][:40]}(). The functions are {', '.join(_FUNCTIONS)}"
+        )
+    return tree
 
 
-def parsed(data: Any) -> Any:
-    """The object or array that a string holds, if it holds one."""
-    if type(data) is str and (text := data.lstrip("\ufeff \t\r\n"))[:1] in ("{", "["):
-        with suppress(MalformedJson):
-            return parse(text)
-    return data
+def _function_names(node: Any) -> list[str]:
+    if type(node) is not dict:  # A slice's children are numbers.
+        return []
+    own = [node["value"]] if node["type"] == "function_expression" else []
+    return own + [name for child in node["children"] for name in _function_names(child)]
 
 
-def references_in(value: Json | list[Any]) -> list[Json]:
-    if type(value) is dict and RESULT_KEY in value:
-        return [value]
-    found = []
-    for each in value.values() if type(value) is dict else value:
-        if isinstance(each, _CONTAINERS):
-            found += references_in(each)
-    return found
-
-
-def check_references(references: list[Json], earlier_calls: int) -> None:
-    """Raise ``ValueError`` unless each reference is well formed and names an earlier call."""
-    if len(references) > MAX_REFERENCES:
-        raise ValueError(f"more than {MAX_REFERENCES} references")
-    for reference in references:
-        index, expression = reference[RESULT_KEY], reference.get("select")
-        if reference.keys() - {RESULT_KEY, "select"} or not isinstance(expression, str | None):
-            raise ValueError(f'a reference is {{"{RESULT_KEY}":INDEX,"select"?:"JMESPATH"}}')
-        if type(index) is not int or not 0 <= index < earlier_calls:
-            raise ValueError(f"{RESULT_KEY} must be the index of an earlier call, counting from 0")
-
-
-class BadReference(Exception):
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(f"Its reference to call {index} {problem}.")
-        self.index = index
-
-
-def resolve(arguments: Json, references: list[Json], results: Sequence[Result]) -> Any:
-    """A copy of ``arguments`` with each of its references replaced."""
-    data = {}
-    for index in {reference[RESULT_KEY] for reference in references}:
-        try:
-            data[index] = results[index].data()
-        except MalformedJson as error:
-            raise BadReference(index, f"cannot be read: {error}") from None
-    selected = {reference[RESULT_KEY] for reference in references if reference.get("select")}
-    selector = Selector([data[index] for index in selected])
-    values, size = {}, 0
-    for reference in references:
-        index, expression = reference[RESULT_KEY], reference.get("select")
-        try:
-            value = selector.select(expression, data[index]) if expression else data[index]
-        except SelectError as error:
-            raise BadReference(index, f"has a select that {error}") from None
-        if (size := size + len(text := encode(value))) > MAX_REFERENCED_BYTES:
-            raise BadReference(index, f"takes the arguments past {MAX_REFERENCED_BYTES} bytes")
-        if type(value) is not str and deeper_than(MAX_DEPTH, text):
-            raise BadReference(index, f"is nested more than {MAX_DEPTH} deep")
-        values[id(reference)] = value
-    return _replaced(arguments, values)
-
-
-def _replaced(value: Any, values: dict[int, Any]) -> Any:
-    if type(value) is list:
-        return [_replaced(item, values) for item in value]
-    if type(value) is not dict:
-        return value
-    return (
-        values[id(value)]
-        if RESULT_KEY in value
-        else {key: _replaced(each, values) for key, each in value.items()}
-    )
+def _advice(expression: str) -> str:
+    """What to write in place of the habits that models bring from jq, JSONPath and SQL."""
+    if expression.lstrip().startswith((".", "$")):
+        return ". Start with the key itself, as in items[0].name"
+    if re.search(r"[<>=]\s*(-?\d|true|false)", expression):
+        return ". Write a number or a boolean in backticks, as in [?n > `3`]"
+    return ""

@@ -1,6 +1,6 @@
 """Finding a call's target when one look in the catalog is not enough, and saying why there is none."""
 
-from gateway.catalog.names import EXECUTE_TOOLS, SEARCH_TOOLS
+from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
 from gateway.protocol.errors import InvalidParams, Refused, Unavailable
 from gateway.protocol.messages import object_in
 from gateway.routing.call import COMPLETION, PROMPT, TOOL, Call, Target
@@ -41,6 +41,8 @@ async def missing_tool(current: Current, call: Call) -> Target:
     if call.via == "direct":
         hint = f" Find tools with {SEARCH_TOOLS}, and run them with {EXECUTE_TOOLS}."
         raise InvalidParams(f"Tool [{name[:200]}] was not found.{hint if view.has_meta_tools else ''}")
+    if name in (SEARCH_TOOLS, EXECUTE_TOOLS, READ_TOOLS):
+        raise Refused(f"Tool [{name}] is listed on its own, not in the catalog: call it directly.")
     nearest = nearest_names(name, [each.name for each in view.catalog.searchable])
     hint = f" Did you mean: {', '.join(nearest)}?" if nearest else ""
     raise Refused(f"Tool [{name}] was not found in the catalog.{hint}")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
-from gateway.metatools.batch import Arguments, BatchRun
+from gateway.metatools.batch import execute_tools
+from gateway.metatools.ledger import Arguments, Ledger
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
@@ -76,8 +77,8 @@ class Router:
             toolbox = PipelineToolbox(
                 self._pipeline, caller, meta, "read_tools" if name == READ_TOOLS else "execute_tools"
             )
-            batch = BatchRun(caller, toolbox, view.settings, self._current.runtime.saved, self._activity)
-            return await batch.run(params.get("arguments"))
+            ledger = Ledger(caller, toolbox, view.settings, self._current.runtime.saved, self._activity)
+            return await execute_tools(params.get("arguments"), ledger)
         self._activity.searches.inc()
         while True:
             limit = caller.context.byte_limit(view.settings.max_output_bytes)

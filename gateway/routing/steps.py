@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from gateway.access.limits import Limiter
 from gateway.config.fields import Limits as LimitSettings
-from gateway.metatools.arguments import checked
+from gateway.metatools.arguments import checked, schema_hint
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import CannotAsk, Refused, RpcError
 from gateway.protocol.headers import check_param_headers
+from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.protocol.questions import ELICIT
 from gateway.routing.call import TOOL, Call, Step, Target, Wait
 from gateway.routing.resources import ResourceLinks
@@ -37,6 +38,19 @@ class Arguments(Step):
         elif tool and caller.modern and caller.context.headers is not None:
             check_param_headers(caller.context.headers, tool.marks, call.params.get("arguments"))
         return None
+
+    def finish(self, call: Call) -> None:
+        """If the upstream failed a batch item, add what the schema says was wrong with its arguments."""
+        if call.outcome not in ("tool_error", "protocol_error") or call.via == "direct":
+            return
+        tool = call.target.tool if call.target else None
+        if not (hint := tool and schema_hint(tool, call.params["arguments"])):
+            return
+        if isinstance(call.error, RpcError):
+            call.error.message += f" {hint}"
+        else:
+            notice = {**text_block(hint), "_meta": {NOTICE_KEY: True}}
+            call.result = {**call.result, "content": [*list_in(call.result, "content"), notice]}
 
     async def _fill(self, call: Call) -> None:
         assert call.fill_arguments

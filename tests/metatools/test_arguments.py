@@ -1,11 +1,11 @@
-"""Arguments are checked against the input schema, within a budget, in each call's turn."""
+"""Only a certain mistake is refused before a call. The rest is the upstream's to judge."""
 
 from functools import reduce
 
 import pytest
 
 from tests.metatools.rig import reply, rigged, said
-from tests.support.mock import tool
+from tests.support.mock import text, tool
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 POINT = {"type": "object", "properties": {"x": NUMBER}, "required": ["x"]}
@@ -38,6 +38,20 @@ SCHEMAS = {
         "additionalProperties": False,
         "$defs": {"point": POINT},
     },
+    "options": {
+        "properties": {
+            "scale": {"enum": ["css", "device"], "default": "css"},
+            "count": NUMBER,
+            "ratio": {"type": "number"},
+            "dryRun": {"type": "boolean"},
+            "name": {**TEXT, "pattern": r"^\w+$"},
+            "note": {**TEXT, "nullable": True},
+            "size": {"anyOf": [{**NUMBER, "minimum": 1}, {"type": "null"}]},
+            "line1": TEXT,
+            "labels": {"type": "object", "properties": {"owner": TEXT}, "additionalProperties": TEXT},
+        },
+        "required": ["scale", "note"],
+    },
     "rows": {"properties": {"a": {"type": "array", "items": NUMBER}}},
     "wordy": {"properties": {"a": {**NUMBER, "description": "Words. " * 200}}},
     "tree": {
@@ -66,24 +80,31 @@ SCHEMAS = {
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     tools = [{"name": name, "inputSchema": {"type": "object", **schema}} for name, schema in SCHEMAS.items()]
-    with rigged(tmp_path_factory.mktemp("rig"), [*tools, tool("reply")]) as rig:
+    with rigged(
+        tmp_path_factory.mktemp("rig"), [*tools, tool("reply", properties={"unit": {"enum": ["cm"]}})]
+    ) as rig:
         yield rig
 
 
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
-        ({"title": 1}, 'title: the value is not of type "string". Expected {"type":"string"}.'),
+        (
+            {"title": 1.5},
+            'title: the value is not of type "string", but the number 1.5. Expected {"type":"string"}.',
+        ),
         ({}, 'arguments: "title" is a required property. Expected {"type":"object","properties":{"title":'),
-        ({"title": "", "titel": ""}, "'titel' was unexpected"),
-        ({"title": "", "unit": "m"}, 'Expected {"enum":["cm","in"]}.'),
-        ({"title": "", "points": [{"x": 1}, {"x": "2"}]}, 'points[1].x: the value is not of type "integer"'),
+        ({"titel": ""}, 'arguments: "titel" is not known; write "title".'),
+        (
+            {"title": "", "points": [{"x": 1}, {"x": "two"}]},
+            'points[1].x: the value is not of type "integer"',
+        ),
         (
             {"title": "", "at": "{x: 1}"},
-            'at: the value is not of type "object". Expected {"type":"object","pr',
+            'at: the value is not of type "object", but the string "{x: 1}". Expected {"type":"object","pr',
         ),
-        ({"title": "", "legend": [{"x": "1"}]}, 'legend[0].x: the value is not of type "integer"'),
-        ({"title": "", "legend": 1}, "legend: the value is not valid under any of the schemas"),
+        ({"title": "", "legend": [{"x": "1.5"}]}, 'legend[0].x: the value is not of type "integer"'),
+        ({"title": "", "legend": 1}, 'legend: the value is not of type "array" or "null", but the integer 1'),
         ({"title": "", "at": '{"y": 1}'}, 'at: "x" is a required property'),
         ({"title": "", "at": "[" * 300 + "]" * 300}, 'at: the value is not of type "object"'),
     ],
@@ -95,8 +116,101 @@ def test_the_error_names_the_field_and_its_shape_after_earlier_calls_ran(rig, ar
     assert [call["name"] for call in rig.calls] == ["reply"]
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"name": "José", "note": None, "count": None},
+        {"scale": "huge", "size": 0, "count": 3.0},
+        {"line2": "", "unrelated": 1, "dryRun": True, "dry_run": True},
+        {"labels": {"owners": "a free key"}},
+    ],
+)
+def test_what_the_server_may_take_is_sent_as_it_is(rig, arguments):
+    assert rig.execute(("up__options", arguments))["ok"]
+    assert rig.calls[0]["arguments"] == arguments
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "sent"),
+    [
+        ("count", "42", 42),
+        ("count", "9007199254740993", 9007199254740993),
+        ("size", "7", 7),
+        ("ratio", "-0.5", -0.5),
+        ("dryRun", "true", True),
+        ("dryRun", "False", False),
+        ("dryRun", 0, False),
+        ("name", 42, "42"),
+        ("name", "true", "true"),
+    ],
+)
+def test_a_value_with_an_exact_reading_is_converted(rig, key, written, sent):
+    assert rig.execute(("up__options", {key: written}))["ok"]
+    assert repr(rig.calls[0]["arguments"]) == repr({key: sent})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        *(({"count": value}, 'is not of type "integer"') for value in ("007", "1.5", 1.5, "", True, [1])),
+        *(({"dryRun": value}, 'is not of type "boolean"') for value in ("no", 2)),
+        *(
+            ({key: True}, f'"{key}" is not known; write "dryRun".')
+            for key in ("dry_run", "DRY-RUN", "dryRnu")
+        ),
+        ({"labels": {"Owner": ""}}, 'labels: "Owner" is not known; write "owner".'),
+    ],
+)
+def test_a_value_with_no_exact_reading_and_a_near_miss_are_refused(rig, arguments, problem):
+    assert problem in said(rig.execute(("up__options", arguments)))
+    assert rig.calls == []
+
+
+@pytest.fixture
+def failing(rig):
+    async def fail(params, emit):
+        return {**text("Bad request."), "isError": True}
+
+    rig.mock.handlers |= dict.fromkeys(SCHEMAS, fail)
+    yield rig
+    for name in SCHEMAS:
+        del rig.mock.handlers[name]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "problem"),
+    [
+        ("plot", {"title": "", "unit": "m"}, 'Expected {"enum":["cm","in"]}.'),
+        ("plot", {"title": "", "titel": ""}, 'arguments: "titel" is not one of its properties'),
+        ("options", {"size": 0}, "size: the value is less than the minimum of 1"),
+        ("rows", {"a": [None] * 50_000}, 'a[0]: the value is not of type "integer", but null'),
+        ("greedy", {"a": "a" * 100_000 + "b"}, "a: the value does not match"),
+    ],
+)
+def test_a_failed_call_is_told_once_what_the_schema_has_against_it(failing, name, arguments, problem):
+    message = said(failing.execute((f"up__{name}", arguments)))
+    assert message.startswith("Bad request.\nThe arguments do not fit the tool's schema. ")
+    assert message.count(problem) == 1
+    assert len(failing.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("rows", [1]), ("look_ahead", "a" * 500_000), ("any_of", 1), ("union", nested(40, 1))],
+    ids=lambda each: str(each)[:10],
+)
+def test_a_failure_that_the_schema_does_not_explain_is_left_alone(failing, name, value):
+    assert said(failing.execute((f"up__{name}", {"a": value}))) == "Bad request."
+
+
+def test_a_protocol_error_is_explained_too(rig):
+    message = said(rig.execute(("up__reply", {"error": {"code": -32602, "message": "No."}, "unit": "m"})))
+    assert message.startswith("No. The arguments do not fit the tool's schema. unit: ")
+
+
 def test_a_long_shape_is_shown_without_its_prose(rig):
-    assert said(rig.execute(("up__wordy", {"a": "1"}))).endswith('Expected {"type":"integer"}.')
+    assert said(rig.execute(("up__wordy", {"a": "one"}))).endswith('Expected {"type":"integer"}.')
 
 
 def test_json_text_is_decoded_only_where_the_schema_leaves_no_doubt(rig):
@@ -120,15 +234,12 @@ def test_referenced_values_are_checked_and_decoded_too(rig):
     ("name", "arguments", "problem"),
     [
         ("rows", {"a": [1] * 50_000}, "rows ok"),
-        ("rows", {"a": [1] * 50_000 + [None]}, "a[50000]: the value is not"),
-        ("rows", {"a": [None] * 50_000}, "a[0]: the value is not"),
+        ("rows", {"a": [1] * 50_000 + ["x"]}, "a[50000]: the value is not"),
+        ("rows", {"a": ["x"] * 50_000}, "a[0]: the value is not"),
+        ("rows", {"a": [1] * 100_000 + ["x"]}, "rows ok"),
         ("plot", {"title": "a,b\n" * 200_000}, "plot ok"),
-        ("plot", {"title": "", "points": [None] * 50_000}, 'it was not run. Expected {"type":"object"'),
-        ("tree", nested(40, 1), "a.a.a.a"),
-        ("union", nested(4, 1), "a: the value is not valid under any"),
-        ("greedy", {"a": "a" * 100_000 + "b"}, "a: the value does not match"),
-        ("look_ahead", {"a": "aaa"}, "a: the value does not match"),
-        ("unique", {"a": [1, 1]}, "a: the value has non-unique elements"),
+        ("plot", {"title": "", "points": [{}] * 50_000}, 'points[0]: "x" is a required property'),
+        ("tree", nested(100, 1), "a.a.a.a"),
     ],
 )
 def test_large_and_recursive_inputs_are_still_checked(rig, name, arguments, problem):
@@ -141,7 +252,6 @@ def test_large_and_recursive_inputs_are_still_checked(rig, name, arguments, prob
         *((name, 1) for name in ("any_of", "all_of", "unevaluated")),
         *((name, 1) for name in ("dangling", "circular", "anchored", "dynamic", "invalid")),
         ("union", nested(40, 1)),
-        ("tree", nested(100, 1)),
         pytest.param("look_ahead", "a" * 500_000, id="look_ahead"),
         ("backtracking", "a" * 60 + "b"),
         ("unique", [2**70 + n for n in range(5000)] * 2),
@@ -152,9 +262,10 @@ def test_a_check_that_cannot_be_made_cheaply_is_left_to_the_upstream(rig, name, 
     assert rig.calls[0]["arguments"] == {"a": value}
 
 
-def test_numbers_with_huge_exponents_are_left_to_the_upstream(rig):
-    numbers = ",".join(["1e-999999"] * 1000)
+def test_numbers_with_huge_exponents_are_never_written_out(rig):
+    numbers = ",".join(["1e999999"] * 1000)
     assert said(rig.execute(("up__rows", f'{{"a": [{numbers}]}}'))) == "rows ok"
+    assert "but the number 1E-999999" in said(rig.execute(("up__rows", '{"a": [1e-999999]}')))
 
 
 async def test_no_ref_is_fetched_and_an_upstream_can_opt_out(serve, upstream):
@@ -169,5 +280,5 @@ async def test_no_ref_is_fetched_and_an_upstream_can_opt_out(serve, upstream):
 
     assert await client.run("up__remote", {"a": 1}) == "remote ok"
     assert elsewhere.requests == []
-    assert await client.run("lax__strict", {"a": 1}) == "strict ok"
-    assert (await client.run("up__strict", {"a": 1})).startswith("Invalid arguments")
+    assert await client.run("lax__strict", {"a": []}) == "strict ok"
+    assert (await client.run("up__strict", {"a": []})).startswith("Invalid arguments")

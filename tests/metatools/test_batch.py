@@ -9,6 +9,7 @@ from tests.metatools.rig import KEYWORD, block, reply, said, verbatim
 from tests.support.client import RpcFailure, envelope, text_of
 from tests.support.mock import READ_ONLY, text, tool
 
+LISTED = "Tool [{}] is listed on its own, not in the catalog: call it directly."
 ECHO = {"name": "up__echo", "arguments": {"text": "hi"}}
 
 
@@ -21,6 +22,7 @@ ECHO = {"name": "up__echo", "arguments": {"text": "hi"}}
         {"calls": [{**ECHO, "arguments": '{"text": "hi"}'}]},
         {"calls": [{**ECHO, "select": None}]},
         json.dumps({"calls": [ECHO]}),
+        {"calls": [ECHO], "wait_for_previous": True, "toolCallId": "7"},
     ],
 )
 def test_objects_and_arrays_may_arrive_as_json_text(rig, arguments):
@@ -36,6 +38,7 @@ def test_objects_and_arrays_may_arrive_as_json_text(rig, arguments):
         (None, "calls: is required"),
         ("{", "the input is text, and not valid JSON"),
         ({"input": {"calls": [ECHO]}}, "input: unknown key"),
+        ({"calls": [ECHO], "select": "a"}, "select: unknown key"),
         ({"calls": []}, "calls: List should have at least 1 item"),
         ({"calls": ECHO}, "calls: Input should be a valid list"),
         ({"calls": [ECHO] * 26}, "calls: at most 25 in one batch, and this has 26"),
@@ -65,7 +68,8 @@ def test_a_wrong_shape_shows_the_right_one_and_nothing_runs(rig, arguments, prob
         (reply("It broke.", isError=True), "It broke."),
         (("up__reply", {"error": {"code": -32602, "message": "No such city"}}), "No such city"),
         (("nope",), "Tool [nope] was not found in the catalog."),
-        (("execute_tools",), "Tool [execute_tools] was not found in the catalog."),
+        (("execute_tools",), LISTED.format("execute_tools")),
+        (("search_tools", {"query": "echo"}), LISTED.format("search_tools")),
         (
             verbatim('{"content":"text"}'),
             "Tool [up__verbatim] ran, but its answer cannot be read: its content is not a list.",
@@ -85,6 +89,12 @@ def test_an_unknown_name_gets_suggestions(rig, name):
     assert said(rig.execute((name,))).startswith(
         f"Tool [{name}] was not found in the catalog. Did you mean: up__echo"
     )
+
+
+def test_search_passes_over_a_clients_own_keys_but_not_a_misspelling_of_ours(rig):
+    assert rig.found("echo", wait_for_previous=True) == rig.found("echo")
+    for key in ("q", "querry", "Query", "limits"):
+        assert rig.call("search_tools", {key: "echo"})["error"]["message"].startswith(f"{key}: unknown key")
 
 
 def test_nothing_is_escaped_needlessly_and_numbers_stay_exact(rig):

@@ -31,7 +31,7 @@ async def test_the_schemas_are_plain_and_arguments_is_open(tools):
             assert isinstance(schema["type"], str)
             assert schema.keys() <= PLAIN | BOUNDS
     calls = tools["execute_tools"]["inputSchema"]["properties"]["calls"]
-    assert calls["items"]["properties"]["arguments"] == {"type": "object", "additionalProperties": True}
+    assert calls["items"]["properties"]["arguments"] == {"type": "object", "additionalProperties": {}}
     assert calls["maxItems"] == 7
 
 

@@ -12,6 +12,7 @@ from tests.support.mock import READ_ONLY, text, tool
 PAGE = (Path(__file__).parents[2] / "docs/meta-tools.md").read_text("utf-8")
 EXAMPLES = re.findall(r"(?s)```json (\w+)\n(.*?)```\n```json\n(.*?)```", PAGE)
 MIRRORS = re.findall(r"(?m)^\| `(.+)` \| `(.+)` \| (goes|stays) \|$", PAGE)
+SELECTS = re.findall(r"(?m)^\| `(\{.+)` \| `(.+)` \| `(.+)` \|$", PAGE)
 
 ORDERS = [{"id": n, "status": "late" if n == 7 else "sent"} for n in range(100)]
 LOG = "".join(f"{n:04} {'ERROR the disk is full' if n == 700 else 'ok'}\n" for n in range(1000))
@@ -49,3 +50,8 @@ def test_each_example_gets_the_answer_that_is_shown(tmp_path):
 def test_the_table_of_mirrors(rig, texts, structured, fate):
     (entry,) = rig.execute(reply(*json.loads(texts), structuredContent=json.loads(structured)))["results"]
     assert [each["text"] for each in entry["content"]] == (json.loads(texts) if fate == "stays" else [])
+
+
+@pytest.mark.parametrize(("result", "select", "selection"), SELECTS)
+def test_the_table_of_selects(rig, result, select, selection):
+    assert rig.value(("up__reply", {"result": json.loads(result)}, select)) == json.loads(selection)

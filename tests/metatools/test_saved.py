@@ -26,6 +26,7 @@ def test_an_overflow_after_two_writes_keeps_everything(rig):
         "completedToolCalls": 3,
         "attemptedToolCalls": 3,
         "lastCallSucceeded": True,
+        "notRun": [{"call": 3, "name": "up__recall"}],
         "results": [{"name": "up__remember", "content": [block("remember ok")], "isError": False}] * 2,
         "outline": {"bytes": len(LOG.encode()), "lines": 400, "start": LOG[:300]},
     }
@@ -116,6 +117,79 @@ def test_find_gives_lines_with_offsets_to_read_on_from(rig, saved):
     assert rig.value(read(saved, find="0.23")) == {"matches": [], "nextOffset": None}
 
 
+def test_limit_counts_lines_or_matches(rig, saved):
+    lines = LOG.splitlines(keepends=True)
+    first = rig.value(read(saved, limit=5))
+    assert first["text"] == "".join(lines[:5])
+    assert rig.value(read(saved, offset=first["nextOffset"], limit=1))["text"] == lines[5]
+    found = rig.value(read(saved, find="7 Z", limit=2))
+    assert [match["text"][:4] for match in found["matches"]] == ["0007", "0017"]
+    assert rig.value(read(saved, offset=found["nextOffset"], limit=1))["text"] == lines[27]
+
+
+def test_limit_cuts_a_line_that_has_no_end(rig):
+    saved = rig.execute(reply("x" * 100_000))["resultId"]
+    assert rig.value(read(saved, limit=2)) == {"text": "x" * 2000, "nextOffset": 2000}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "lines"),
+    [
+        ({"find": "0123", "context": 2}, [range(121, 126)]),
+        ({"find": "0000", "context": 1}, [range(2)]),
+        ({"find": "0399", "context": 1}, [range(398, 400)]),
+        ({"find": "0123 ZÜRICH"}, []),
+        ({"find": "0123 ZÜRICH", "ignoreCase": True}, [[123]]),
+        ({"find": r'^0(12|21)3 Z.rich "\w+" .$', "regex": True}, [[123], [213]]),
+        ({"find": "x*", "regex": True, "limit": 2}, [[0], [1]]),
+    ],
+)
+def test_find_takes_context_case_and_patterns(rig, saved, arguments, lines):
+    texts = ["\n".join(LOG.split("\n")[n] for n in each) for each in lines]
+    matches = rig.value(read(saved, **arguments))["matches"]
+    assert matches == [{"offset": LOG.encode().index(each.encode()), "text": each} for each in texts]
+
+
+def test_a_pattern_that_would_backtrack_for_ever_ends(rig):
+    saved = rig.execute(reply("a" * 200_000 + "b"))["resultId"]
+    assert rig.value(read(saved, find="^(a+)+$", regex=True))["matches"] == []
+
+
+PATHS = {"files": [{"path": "C:\\Users\\Zoë", "note": 'say "hi"'}], "pad": "x" * 500}
+
+
+@pytest.mark.parametrize(
+    "call", [data(PATHS), reply(json.dumps(PATHS, indent=1))], ids=["structured", "text"]
+)
+def test_find_sees_through_the_escapes_of_json(rig, call):
+    saved = rig.execute(call, limit=256)["resultId"]
+    for arguments in ({"find": "C:\\Users\\Zoë"}, {"find": 'say "hi"'}, {"find": r"C:\\U\w+", "regex": True}):
+        assert len(rig.value(read(saved, **arguments))["matches"]) == 1
+
+
+def test_find_and_a_select_both_apply(rig):
+    saved = rig.execute(data({"old": ["a bolt"], "new": ["a nut", "one bolt"], "pad": LOG}), limit=256)[
+        "resultId"
+    ]
+    assert [each["text"] for each in rig.value(read(saved, "new", find="bolt"))["matches"]] == [
+        '  "one bolt"'
+    ]
+    assert rig.value(read(saved, "length(matches)", find="bolt")) == 2
+    assert rig.value(read(saved, "pad", offset=len(LOG.encode()) - 5), limit=500)["text"] == "📦\n"
+
+
+def test_a_blob_of_the_first_release_still_opens(rig):
+    index = b'[{"start":0,"data_end":3,"end":3,"is_text":true},'
+    index += b'{"start":3,"data_end":11,"end":16,"is_text":false}]'
+    blob = b"%08d%b%b" % (len(index), index, b'a\nb{"n": 1}\nnote')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gateway.metatools.saved._pack", lambda results: blob)
+        saved = rig.execute(reply(LOG), limit=256)["resultId"]
+    assert rig.saved_text(saved) == '{"n": 1}\nnote'
+    assert rig.value(read(saved, "n")) == 1
+    assert rig.value(read(saved, "@", call=0)) == "a\nb"
+
+
 @pytest.mark.parametrize("limit", [256, 700])
 def test_find_pages_through_every_line_once(rig, saved, limit):
     matches = [match["text"] for page in rig.pages(saved, limit, find="7 Z") for match in page["matches"]]
@@ -136,6 +210,8 @@ def test_find_clips_a_long_line_around_each_match(rig, limit):
         ({"call": 1}, "This saved batch has calls 0 to 0."),
         ({"offset": 10**6}, "The offset is past the end"),
         ({"offset": -1}, "offset: Input should be greater than or equal to 0. Expected"),
+        ({"find": "(?=a)", "regex": True}, "find is not a valid regular expression (invalid perl operator"),
+        ({"find": "(.?){999}", "regex": True}, "The regular expression is too large."),
         ({"page": 2}, 'page: unknown key. Expected {"id":'),
     ],
 )

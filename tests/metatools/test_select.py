@@ -29,7 +29,10 @@ ITEMS = {
         (reply("a", "b", select="@"), "a\nb"),
         (reply("[not JSON", select="split(@, '')[0]"), "["),
         (reply("42", select="@"), "42"),
-        (reply("A summary.", structuredContent=ITEMS, _meta={"a": 1}, select="total"), 0),
+        (reply(json.dumps(ITEMS), structuredContent=ITEMS, _meta={"a": 1}, select="total"), 0),
+        (reply("a\nb", select=r"split(@, '\n')"), ["a", "b"]),
+        (reply("a\r\nb", select=r"split(@, '\r\n')"), ["a", "b"]),
+        (reply(r"a\nb", select=r"split(@, '\n')"), ["a", "b"]),
     ],
 )
 def test_the_entry_carries_only_the_selection(rig, call, selection):
@@ -59,7 +62,9 @@ def test_a_number_with_more_digits_than_a_float_is_still_a_number(rig, select, s
         ("itmes", "matched nothing"),
         ("to_number('nan')", "matched nothing"),
         ("sum(items)", "failed: sum() needs array-number"),
-        ("nope(@)", "failed: Unknown function: nope()"),
+        ("length(nope)", "failed: length() needs string or array or object, and got null"),
+        ("abs(items[0].name)", 'failed: abs() needs number, and got the string "bolt"'),
+        ("sum(@)", "failed: sum() needs array-number, and got an object with the keys items, total"),
         ("&items", "failed"),
     ],
 )
@@ -70,6 +75,19 @@ def test_a_select_that_fails_stops_the_batch_and_loses_nothing(rig, select, prob
     assert entry["outline"] == {**ITEMS, "items": [ITEMS["items"][0], "array of 2"]}
     assert rig.value(read(entry["resultId"], "@")) == ITEMS
     assert len(rig.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("select", "advice"),
+    [
+        ("items[].lower(name)", "unknown function lower(). The functions are abs, avg, ceil, contains"),
+        (".items[0]", "Start with the key itself"),
+        ("items[?id > 7]", "Write a number or a boolean in backticks"),
+    ],
+)
+def test_a_select_that_cannot_work_says_what_to_write_before_anything_runs(rig, select, advice):
+    assert advice in rig.execute(data(ITEMS, select))["error"]["message"]
+    assert rig.calls == []
 
 
 def test_a_failed_select_is_saved_at_the_smallest_limit_too(rig):
@@ -125,6 +143,36 @@ def test_without_a_select_the_data_passes_unparsed_and_unseen(rig):
     )
     assert answer["ok"]
     assert rig.calls[-1]["arguments"] == {"file": file}
+
+
+@pytest.mark.parametrize(("size", "limit"), [(3000, 65536), (100_000, 65536), (100_000, 500)])
+def test_a_large_result_that_is_only_passed_on_is_saved_and_outlined(rig, size, limit):
+    file = "line\n" * (size // 5)
+    answer = rig.execute(reply(file), ("up__recall", {"file": {"$result": 0}}), limit=limit)
+    assert answer["ok"]
+    assert len(rig.text) < 1000
+    assert rig.calls[-1]["arguments"] == {"file": file}
+    assert answer["results"][0]["outline"]["bytes"] == size
+    assert rig.saved_text(answer["results"][0]["resultId"]) == file
+
+
+def test_a_small_result_that_is_passed_on_is_still_shown(rig):
+    answer = rig.execute(reply("7"), ("up__recall", {"id": {"$result": 0}}))
+    assert answer["results"][0]["content"] == [block("7")]
+
+
+def test_a_reference_takes_a_saved_result(rig):
+    saved = rig.execute(data(ITEMS), reply("x" * 1000), limit=500)["resultId"]
+    picks = {"last": {"$result": saved}, "id": {"$result": saved, "call": 0, "select": "items[1].id"}}
+    assert rig.execute(("up__recall", picks))["ok"]
+    assert rig.calls[-1]["arguments"] == {"last": "x" * 1000, "id": 8}
+    assert "has expired, or was never yours" in said(rig.execute(("up__recall", {"a": {"$result": "guess"}})))
+    assert len(rig.calls) == 3
+
+
+def test_a_saved_error_is_not_passed_on_as_data(rig):
+    saved = rig.execute(reply("x" * 1000, isError=True), limit=500)["resultId"]
+    assert said(rig.execute(("up__recall", {"a": {"$result": saved}}))).endswith("names a call that failed.")
 
 
 def test_a_reference_may_stand_for_all_the_arguments(rig):

@@ -106,12 +106,12 @@ async def test_slow_selects_count_as_running_calls_and_do_not_hold_up_a_reload(s
     readings = [("gateway__read_result", {"id": await saved_result(user)}, "@") for user in users]
     started, finish = threading.Event(), threading.Event()
 
-    def slow_select(*arguments):
+    def slow_select(result, expression):
         started.set()
         finish.wait()
-        return b"1"
+        return result
 
-    monkeypatch.setattr("gateway.metatools.batch._selection", slow_select)
+    monkeypatch.setattr("gateway.metatools.batch.select_from", slow_select)
 
     slow = asyncio.gather(*(user.execute(reading) for user, reading in zip(users, readings, strict=True)))
     try:
