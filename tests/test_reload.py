@@ -32,6 +32,7 @@ async def test_only_changed_upstreams_restart_and_running_calls_finish(serve, up
         assert await heard() == ("tools/list_changed", {})
     assert "same__echo" in await client.tools()
     assert await pid_of(client, "same") == before[0]
+    assert "its state was reset" in await client.run("changed__echo")
     assert await pid_of(client, "changed") != before[1]
     held.gates[None].set()
     first, second = (await running)["results"]

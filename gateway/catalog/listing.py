@@ -12,6 +12,7 @@ from gateway.catalog.tools import Tool, shape_tool
 from gateway.config.fields import matcher
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, parse, value_of
+from gateway.protocol.mending import mend_item
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,10 @@ class RawListing:
     prompts: list[Raw]
     resources: list[Raw]
     templates: list[Raw]
+
+    @property
+    def lists(self) -> tuple[list[Raw], ...]:
+        return self.tools, self.prompts, self.resources, self.templates
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +120,7 @@ def _items(upstream: str, raws: list[Raw], key: str) -> Iterator[Item]:
         fields, original = _named(raw, key)
         if original is not None and original not in seen:
             seen.add(original)
+            fields = mend_item(fields)
             fields["name"] = label = _named(raw, "name")[1] or original
             yield Item(upstream, original, label, fields)
 

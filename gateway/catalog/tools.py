@@ -20,6 +20,7 @@ from gateway.protocol.codec import (
     value_of,
 )
 from gateway.protocol.headers import Marks, marks_of
+from gateway.protocol.mending import mend_tool
 from gateway.protocol.messages import MAX_DEPTH, object_in
 
 _OPTIONAL = {"title": '"', "description": '"', "annotations": "{", "_meta": "{", "outputSchema": "{"}
@@ -69,6 +70,8 @@ def shape_tool(
         definition["annotations"] = Raw(encode({**annotations, "readOnlyHint": read_only}))
 
     exposed = bool(matcher(settings.expose)(original))
+    if exposed and "outputSchema" in definition and not _compiles(definition["outputSchema"]):
+        del definition["outputSchema"]  # Clients compile these as they list, and one failure costs the list.
     # Marks only matter on an HTTP hop: the upstream's, or the client's for an exposed tool.
     marked = (exposed or settings.url) and b"x-mcp-header" in bytes(definition["inputSchema"])
     app = object_in(object_in(definition, "_meta"), "ui")
@@ -114,7 +117,20 @@ def _well_formed(fields: Json, modern: bool) -> Json:
         # A modern tool may return any JSON value.
         if "type" not in output and (not modern or "properties" in output):
             definition["outputSchema"] = Raw(encode({**output, "type": "object"}))
-    return definition
+    return mend_tool(definition)
+
+
+def _compiles(schema: Raw) -> bool:
+    import jsonschema_rs  # It is large, and only exposed tools with an output schema need it here.
+
+    def refuse(uri: str) -> Any:
+        raise ValueError("a schema's references are never fetched")
+
+    try:
+        jsonschema_rs.validator_for(parse(schema), retriever=refuse)
+    except (ValueError, jsonschema_rs.ReferencingError):
+        return False
+    return True
 
 
 def _first(value: Any) -> str:

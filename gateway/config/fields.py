@@ -18,6 +18,7 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
 )
+from yarl import URL
 
 _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -56,6 +57,10 @@ def _web_url(url: str) -> str:
         raise ValueError("a route or caller value may fill the path or the query, never the host")
     if port == 0:
         raise ValueError("0 is not a port")
+    try:  # The HTTP client's parser is stricter, and a URL that it refuses must never be put in force.
+        URL(url).origin()
+    except ValueError:
+        raise ValueError("the host, user or password is malformed; percent-encode any \\ or space") from None
     return url
 
 

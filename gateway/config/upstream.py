@@ -12,6 +12,9 @@ from gateway.config.fields import AsTyped, Duration, Limits, LocalPath, Name, Se
 from gateway.config.oauth import OAuthSettings
 from gateway.config.variables import blanks
 
+# The defaults of `max_instances`. A process is dear, and any caller can make up route values.
+MAX_PROCESSES_OR_ROUTES, MAX_HTTP_SESSIONS = 64, 10_000
+
 _STDIO_ONLY = {"args", "cwd", "env"}
 _HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish"}
@@ -70,22 +73,13 @@ class ConnectionSettings(Settings):
     headers: dict[
         Annotated[str, AfterValidator(_header_name)], Annotated[AsTyped, AfterValidator(_header_value)]
     ] = Field({}, description="Headers for every request.")
-    forward_headers: Annotated[Strings, AfterValidator(_forwardable)] = Field(
-        (), description="Headers to copy from the caller's request."
-    )
     ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust.")
     proxy: WebUrl | None = Field(None, description="An HTTP proxy; by default, the environment's.")
     oauth: OAuthSettings | None = Field(None, description="Sign in with OAuth; `true` takes the defaults.")
-    identity: Literal["shared"] | None = Field(None, description="Let every caller act as whoever signed in.")
 
     protocol: Literal["auto", "legacy", "modern"] = Field("auto", description="The era to speak.")
     roots: Literal["client"] | Strings = Field((), description="Folders to offer as roots, or `client`.")
-    timeout: Duration = Field(300, description="How long a call may stay silent.")
-    connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
-    refresh: Duration = Field(300, description="How often to list again without being told of a change.")
     max_message_bytes: int = Field(64 * 2**20, ge=1024, description="The largest message to accept.")
-
-    stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
 
 
 class ListingSettings(Settings):
@@ -106,11 +100,21 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     """One entry of `upstreams`. The settings declared here are read at each use, so they apply at once."""
 
     enabled: bool = Field(True, description="`false` keeps the entry but ignores it.")
+    timeout: Duration = Field(300, description="How long a call may stay silent.")
+    connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
+    refresh: Duration = Field(300, description="How often to list again without being told of a change.")
+    stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
+    identity: Literal["shared"] | None = Field(None, description="Let every caller act as whoever signed in.")
+    forward_headers: Annotated[Strings, AfterValidator(_forwardable)] = Field(
+        (), description="Headers to copy from the caller's request."
+    )
     limits: Limits = Field(Limits(), description="Limits on all callers together.")
     isolation: Literal["caller", "shared"] = Field("caller", description="Who shares a process or session.")
     lazy: bool = Field(False, description="Stop it when idle; its tools stay searchable.")
     idle_timeout: Duration = Field(1800, description="When an unused process or session stops.")
-    max_instances: int = Field(64, ge=1, description="The cap on callers and route values served at once.")
+    max_instances: int | None = Field(
+        None, ge=1, description="The cap on callers and route values served at once."
+    )
 
     @field_validator("oauth", mode="before", json_schema_input_type=OAuthSettings | bool | None)
     @classmethod
@@ -161,6 +165,12 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     def part(self, kind: type[ConnectionSettings | ListingSettings]) -> dict[str, Any]:
         """The values of one group of settings, by name."""
         return {name: getattr(self, name) for name in kind.model_fields}
+
+    @property
+    def capacity(self) -> int:
+        """How many callers or route values are served at once."""
+        scarce = self.command or self.route_params
+        return self.max_instances or (MAX_PROCESSES_OR_ROUTES if scarce else MAX_HTTP_SESSIONS)
 
     @cached_property
     def blanks(self) -> tuple[str, ...]:

@@ -45,7 +45,7 @@ IDENTIFICATION = {"name": "toolway", "version": __version__}
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
-_ID = rb'"id"\s*:\s*(\d{1,18})'
+_ID = rb'"id"\s*:\s*"?(\d{1,18})"?'
 _RESPONSE_START = re.compile(rb'\s*\{(?:\s*(?:%b|%b)\s*,)*\s*"(?:result|error)"' % (_VERSION, _ID))
 _ID_LAST = re.compile(rb"%b\s*(?:,\s*%b\s*)?\}\s*$" % (_ID, _VERSION))
 

@@ -7,12 +7,15 @@ JSON-RPC: there are no ids, no handshake and no notifications.
 """
 
 import asyncio
+import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import structlog
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
 
 from gateway.catalog.listing import RawListing
@@ -22,6 +25,9 @@ from gateway.protocol.codec import Json
 from gateway.protocol.errors import METHOD_NOT_FOUND, LimitReached, RpcError
 from gateway.protocol.headers import Marks
 from gateway.store import Store
+from gateway.telemetry.redaction import redact
+
+log = structlog.get_logger()
 
 # The parameters with which a client resumes a request after it has answered the server's questions.
 RESUMING = ("requestState", "inputResponses")
@@ -47,6 +53,8 @@ class Request:
     marks: Marks = field(default_factory=dict)  # The arguments that the tool also wants as headers.
     # Whether the caller made this very request, and so can take an ``input_required`` result as it is.
     direct: bool = True
+    # This runs after the client has answered the server's questions, and raises to withhold the answers.
+    after_answer: Callable[[], Awaitable[None]] | None = None
 
     @property
     def name(self) -> str:
@@ -70,17 +78,24 @@ class Host(Protocol):
     """What a backend may read of the instance that it serves, and what it may report to it."""
 
     name: str
-    key: tuple[str, ...]  # The route and caller values that tell it from the upstream's other instances.
     settings: UpstreamSettings  # A reload may replace these, so read them at each use.
     owner: str  # The id of the one caller that the instance serves, or "" if it serves many.
     isolates_callers: bool  # Whether it serves many callers who must not meet each other's state.
     closed: bool
     store: Store
     state_dir: Path
-    resets: dict[tuple[object, str], None]
 
-    def listing_changed(self) -> None:
-        """Have the upstream listed again soon."""
+    def listing_changed(self, owner: str = "") -> None:
+        """Have the upstream listed again soon, and also ``owner``'s session if the news came from there."""
+
+    def forget_own_listing(self, owner: str) -> None:
+        """Forget what was listed in this caller's process or session alone."""
+
+    def was_reset(self, request: Request, state: str | None) -> bool:
+        """See ``ResetTracker.was_reset``."""
+
+    def note_answer(self, request: Request, state: str | None, answer: Json | RpcError, reset: bool) -> None:
+        """See ``ResetTracker.note_answer``."""
 
     def went_down(self, reason: str) -> None:
         """Show the upstream as down until it has been listed again."""
@@ -110,6 +125,10 @@ class Backend(ABC):
     async def close(self) -> None:
         """Release every process, connection and task."""
 
+    async def list_for(self, owner: str, previous: RawListing) -> RawListing | None:
+        """Return what one caller's own process or session offers, or None if they have none."""
+        return None
+
     @property
     def version(self) -> str | None:
         """The revision of the protocol that the server speaks, once that is known."""
@@ -135,12 +154,26 @@ class Backend(ABC):
         """Stop the connections that have no call running, because the instance has been replaced."""
 
 
-def until_it_works(on_failure: Callable[[RetryCallState], None] | None = None) -> AsyncRetrying:
-    """The one retry policy, for work that is safe to repeat: capped back-off with jitter, without end."""
+def until_it_works(upstream: str, work: str, on_failure: Callable[[Exception], None]) -> AsyncRetrying:
+    """The one retry policy, for ``work`` that is safe to repeat: capped back-off with jitter, without end."""
+
+    def report(attempt: RetryCallState) -> None:
+        error = attempt.outcome.exception() if attempt.outcome else None
+        assert isinstance(error, Exception)
+        if isinstance(error, RpcError):  # An outage can last for days, so only its start is shown by default.
+            write = log.info if attempt.attempt_number == 1 else log.debug
+            write("upstream.retrying", upstream=upstream, work=work, reason=redact(error.message)[:200])
+        else:
+            log.error("upstream.failed", upstream=upstream, work=work, exc_info=error)
+        on_failure(error)
+
     wait = wait_exponential_jitter(multiplier=0.25, max=MAX_BACKOFF, jitter=0.25)
-    return AsyncRetrying(wait=wait, before_sleep=on_failure)
+    return AsyncRetrying(wait=wait, before_sleep=report)
 
 
-def at_capacity(name: str, settings: UpstreamSettings) -> LimitReached:
-    what = f"The server [{name}] already serves {settings.max_instances} callers or routes (`max_instances`)."
-    return LimitReached(what, min(round(settings.idle_timeout) or 1, 60))
+def at_capacity(name: str, settings: UpstreamSettings, last_uses: Iterable[float]) -> LimitReached:
+    """A place becomes free when the one that has been unused for longest reaches ``idle_timeout``."""
+    now = time.monotonic()
+    seconds = min(last_uses, default=now) + settings.idle_timeout - now
+    what = f"The server [{name}] already serves {settings.capacity} callers or routes (`max_instances`)."
+    return LimitReached(what, max(math.ceil(seconds), 1))

@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import structlog
-from tenacity import RetryCallState
 
 from gateway.catalog.listing import Listing, RawListing, build_listing
 from gateway.catalog.pins import UpstreamPins
 from gateway.config.upstream import ConnectionSettings, ListingSettings, UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import HeadersRefused, RpcError, UpstreamError
+from gateway.protocol.errors import HeadersRefused, Refused, RpcError, UpstreamError
+from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.telemetry.redaction import redact
@@ -28,6 +29,9 @@ log = structlog.get_logger()
 
 # The pause between two listings of a server that keeps announcing changes, in seconds.
 MIN_PAUSE, MAX_PAUSE_IF_CHANGED, MAX_PAUSE = 0.05, 1.0, 5.0
+# How long the answer to a call waits for the tools that the call has added to its caller's session.
+OWN_LISTING_WAIT = 2.0
+MAX_TRACKED_CLIENTS = 20_000
 
 
 def make_backend(host: Host) -> Backend:
@@ -57,6 +61,63 @@ class Upstream:
         return build_listing(self.name, self.prefix, self.settings, raw, self.pins)
 
 
+class ResetTracker:
+    """Remembers which state of an upstream each client last met, so that every client is told of a reset.
+
+    A ``state`` names one process or session, and is None for a server that keeps nothing. Comparing states
+    at each call covers every cause alike: a crash, an expired session, an idle stop or a reload. The pool
+    keeps one tracker for each upstream, which outlives its instances.
+    """
+
+    def __init__(self, upstream: str) -> None:
+        self._upstream = upstream
+        self._last_met: dict[tuple[object, ...], str | None] = {}
+        self._batches: WeakKeyDictionary[Caller, str] = WeakKeyDictionary()
+
+    def was_reset(self, key: object, request: Request, state: str | None) -> bool:
+        """Whether the caller has yet to hear of a reset. It refuses a call whose batch began before one."""
+        caller = request.caller
+        client = (key, caller.context.identity.id, caller.modern, caller.session)
+        if not request.direct and self._batches.get(caller, state) != state:
+            self._record(client, state)
+            raise Refused(
+                f"The server [{self._upstream}] was restarted during this batch, so its state was reset. "
+                "This call was not run, because it may depend on the earlier ones."
+            )
+        if state is not None and client not in self._last_met:
+            # A new client takes over from the caller's other clients: it may be one that has reconnected.
+            self._record(client, self._last_met.get(client[:2]) or state)
+        return self._last_met.get(client) not in (state, None)
+
+    def note_answer(
+        self, key: object, request: Request, state: str | None, answer: Json | RpcError, reset: bool
+    ) -> None:
+        """Record that a call ran on ``state``, and after a ``reset`` add the notice to a tool's answer."""
+        caller = request.caller
+        if state is not None and not request.direct:
+            self._batches[caller] = state
+        if not reset or request.method != "tools/call":
+            return
+        notice = f"The server [{self._upstream}] was restarted since your last call, so its state was reset."
+        if isinstance(answer, RpcError):
+            answer.message += f" {notice}"
+        elif "resultType" in answer:  # This is only a question, and the next round brings the answer.
+            return
+        else:
+            answer["content"] = [
+                *list_in(answer, "content"),
+                {**text_block(notice), "_meta": {NOTICE_KEY: True}},
+            ]
+        self._record((key, caller.context.identity.id, caller.modern, caller.session), state)
+
+    def _record(self, client: tuple[object, ...], state: str | None) -> None:
+        for each in (client, client[:2]):
+            self._last_met.pop(each, None)
+            self._last_met[each] = state
+        while len(self._last_met) > MAX_TRACKED_CLIENTS:
+            del self._last_met[next(iter(self._last_met))]
+
+
 class Instance:
     """An upstream with its route and caller values filled in. It owns the backend and the listing.
 
@@ -76,17 +137,17 @@ class Instance:
         *,
         store: Store,
         state_dir: Path,
-        resets: dict[tuple[object, str], None],
+        resets: ResetTracker,
         publishing: asyncio.Lock,
         on_change: Callable[["Instance"], None],
         after: asyncio.Task[None] | None,
     ) -> None:
         """``after`` is the closing of the instance whose place this one takes. See ``Host`` for the rest."""
         self.name, self.key, self.settings, self.owner = upstream.name, key, settings, owner
-        self.store, self.state_dir, self.resets = store, state_dir, resets
+        self.store, self.state_dir, self._resets = store, state_dir, resets
         self.isolates_callers = upstream.isolated and not key
         self.listing: Listing | None = None
-        self.own_listings: dict[str, Listing] = {}
+        self.own_listings: dict[str, Listing] = {}  # By caller, where their session offers something else.
         self.failure: str | None = None
         self.last_failure: str | None = None
         self.started = self.last_used = time.monotonic()
@@ -96,6 +157,8 @@ class Instance:
         self.awaited = 0  # The requests that wait for ``settled``, and are about to use the instance.
         self._upstream, self._publishing, self._on_change = upstream, publishing, on_change
         self._stale, self._listed = asyncio.Event(), asyncio.Event()
+        self._stale_owners: set[str] = set()
+        self._own_listing_tasks: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         self.backend = make_backend(self)
         self._listing_loop: asyncio.Task[None] | None = self._tasks.spawn(self._keep_listing(after))
@@ -149,6 +212,9 @@ class Instance:
             self.last_used = time.monotonic()
         if self.failure:
             self._stale.set()  # It is back, so there is no need to sit out the back-off.
+        owner = request.caller.context.identity.id
+        if owner in self._stale_owners or owner in self._own_listing_tasks:
+            await asyncio.wait([self._relist_for(owner)], timeout=OWN_LISTING_WAIT)
         return result
 
     async def watch(self, caller: Caller, uri: str, on_update: OnUpdate) -> Subscription:
@@ -169,8 +235,20 @@ class Instance:
                 (each.marks for each in self.listing.tools if each.original == request.name), {}
             )
 
-    def listing_changed(self) -> None:
+    def was_reset(self, request: Request, state: str | None) -> bool:
+        return self._resets.was_reset(self.key, request, state)
+
+    def note_answer(self, request: Request, state: str | None, answer: Json | RpcError, reset: bool) -> None:
+        self._resets.note_answer(self.key, request, state, answer, reset)
+
+    def listing_changed(self, owner: str = "") -> None:
         self._stale.set()
+        if owner and self.isolates_callers:
+            self._stale_owners.add(owner)
+
+    def forget_own_listing(self, owner: str) -> None:
+        if self.own_listings.pop(owner, None) and not self.closed:
+            self._on_change(self)
 
     def went_down(self, reason: str) -> None:
         if self._listing_loop is None or self.closed:
@@ -186,7 +264,8 @@ class Instance:
             await asyncio.wait([after])
         pause = MIN_PAUSE
         while True:
-            changed: bool = await until_it_works(self._listing_failed).copy(sleep=self._back_off)(self._list)
+            retrying = until_it_works(self.name, "listing", self._listing_failed)
+            changed: bool = await retrying.copy(sleep=self._back_off)(self._list)
             listed_at = time.monotonic()
             await _wait(self._stale, self.settings.refresh * random.uniform(0.9, 1.1))
             # A server that announces changes without end, or keeps crashing, is listed ever more rarely.
@@ -214,7 +293,35 @@ class Instance:
         self.failure = None
         self.settled.set()
         self._listed.set()
+        self._stale_owners.update(self.own_listings if changed else ())
+        for owner in self._stale_owners:
+            self._relist_for(owner)
         return changed
+
+    def _relist_for(self, owner: str) -> asyncio.Task[None]:
+        """Each caller's session is listed in a task of its own, so that a slow one holds up nobody else."""
+        if owner not in self._own_listing_tasks:
+            self._own_listing_tasks[owner] = self._tasks.spawn(self._list_for(owner))
+        return self._own_listing_tasks[owner]
+
+    async def _list_for(self, owner: str) -> None:
+        self._stale_owners.discard(owner)
+        try:
+            known = self.listing_for(owner)
+            raw = await self.backend.list_for(owner, known.raw) if known else None
+            shared = self.listing.raw if self.listing else None
+            if raw is None or shared is None or raw.lists == shared.lists:
+                self.forget_own_listing(owner)
+            elif known and raw != known.raw:
+                self.own_listings[owner] = await self._publish(raw)
+                self._on_change(self)
+        except RpcError as error:
+            reason = redact(error.message)[:200]
+            log.warning("upstream.list_failed", upstream=self.name, method="tools/list", reason=reason)
+        finally:
+            del self._own_listing_tasks[owner]
+            if owner in self._stale_owners:  # It changed again meanwhile.
+                self._stale.set()
 
     async def _publish(self, raw: RawListing) -> Listing:
         """Apply the settings and pins in a thread, and do it again if a reload changes them meanwhile."""
@@ -227,11 +334,8 @@ class Instance:
             log.warning("tool.withheld", upstream=self.name, tool=tool.name[:100], reason=tool.reason[:100])
         return listing
 
-    def _listing_failed(self, attempt: RetryCallState) -> None:
+    def _listing_failed(self, error: Exception) -> None:
         self._stale.clear()
-        error = attempt.outcome.exception() if attempt.outcome else None
-        if not isinstance(error, RpcError):
-            log.error("upstream.failed", upstream=self.name, exc_info=error)
         self.went_down(
             error.message if isinstance(error, RpcError) else "the gateway failed; its log has the details"
         )
@@ -243,6 +347,13 @@ class Instance:
         if self.listing and not upstream.lists_like(before):
             # This is not left to a thread: a tool that was just excluded must not be callable any longer.
             self.listing = upstream.publish(self.listing.raw)
+            self.own_listings = {
+                owner: upstream.publish(each.raw) for owner, each in self.own_listings.items()
+            }
+        # With `expose`, the gateway declares MCP Apps, and a server may then list more.
+        old, new = before.settings, upstream.settings
+        if bool(old.expose) != bool(new.expose) or old.refresh != new.refresh:
+            self._stale.set()
 
     def stop_when_idle(self, now: float) -> None:
         since = now - self.settings.idle_timeout

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import structlog
+
 from gateway.catalog.pins import Pins
 from gateway.config import Config
 from gateway.protocol.caller import RequestContext
@@ -12,10 +14,11 @@ from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import at_capacity
 from gateway.upstreams.filling import filled, values_for
-from gateway.upstreams.instance import Instance, Upstream
+from gateway.upstreams.instance import Instance, ResetTracker, Upstream
+
+log = structlog.get_logger()
 
 SWEEP_INTERVAL = 0.5
-MAX_RESETS = 10_000
 
 Key = tuple[str, ...]
 Plan = dict[str, Upstream]
@@ -33,7 +36,7 @@ class Pool:
         self._store, self._state_dir, self._on_change = store, state_dir, on_change
         self._upstreams: Plan = {}
         self._instances: dict[str, dict[Key, Instance]] = {}
-        self._resets: dict[str, dict[tuple[object, str], None]] = {}
+        self._resets: dict[str, ResetTracker] = {}
         self._replaced: set[Instance] = set()  # A reload replaced these, but they still have calls running.
         self._listing_owners: set[str] = set()
         self._publishing = asyncio.Lock()  # Several threads at once would only starve the event loop.
@@ -57,7 +60,7 @@ class Pool:
         """Put a plan in force, in one step that cannot fail. Only changed connections are restarted."""
         before, self._upstreams = self._upstreams, plan
         running, self._instances = self._instances, {}
-        self._resets = {name: self._resets.get(name, {}) for name in plan}
+        self._resets = {name: self._resets.get(name) or ResetTracker(name) for name in plan}
         for name, upstream in plan.items():
             kept = name in before and upstream.connects_like(before[name])
             self._instances[name] = running.pop(name) if kept else {}
@@ -91,10 +94,11 @@ class Pool:
 
     def _start(self, upstream: Upstream, key: Key, owner: str) -> Instance:
         instances, spare = self._instances[upstream.name], None
-        if len(instances) >= upstream.settings.max_instances:
+        if len(instances) >= upstream.settings.capacity:
             expendable = (each for each in instances.values() if each.expendable)
             if (spare := min(expendable, key=lambda each: each.last_used, default=None)) is None:
-                raise at_capacity(upstream.name, upstream.settings)
+                last_uses = (each.last_used for each in instances.values() if not each.calls)
+                raise at_capacity(upstream.name, upstream.settings, last_uses)
         settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
         instances[key] = Instance(
             upstream,
@@ -131,18 +135,21 @@ class Pool:
     async def _sweep_forever(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL)
-            self._close_replaced()
-            now = time.monotonic()
-            for instance in list(self.instances()):
-                instance.stop_when_idle(now)
-                never_worked = (
-                    not instance.listing and now - instance.started > instance.settings.idle_timeout
-                )
-                if instance.key and never_worked:
-                    self._close(self._instances[instance.name].pop(instance.key))
-            for resets in self._resets.values():
-                while len(resets) > MAX_RESETS:
-                    del resets[next(iter(resets))]
+            try:
+                self._sweep(time.monotonic())
+            except Exception:  # Without the next sweep, idle processes would run for ever.
+                log.exception("task.failed")
+
+    def _sweep(self, now: float) -> None:
+        self._close_replaced()
+        for instance in list(self.instances()):
+            instance.stop_when_idle(now)
+            if (
+                instance.key
+                and not instance.listing
+                and now - instance.started > instance.settings.idle_timeout
+            ):
+                self._close(self._instances[instance.name].pop(instance.key))
 
     async def close(self) -> None:
         self._sweeper.cancel()

@@ -113,8 +113,9 @@ async def test_at_the_cap_a_newcomer_is_refused_until_someone_goes_idle(team, up
     gateway, alice, bob, carol = await team(settings)
     for each in (alice, bob):
         await each.run("up__remember", {"value": each.key})
-    said = "The server [up] already serves 2 callers or routes (`max_instances`). Retry in 60 s."
-    assert (await carol.run("up__recall")).endswith(said)
+    said, _, wait = (await carol.run("up__recall")).partition(" Retry in ")
+    assert said.endswith("The server [up] already serves 2 callers or routes (`max_instances`).")
+    assert 1740 < int(wait.removesuffix(" s.")) <= 1800  # The first place is free after `idle_timeout`.
     assert [await each.run("up__recall") for each in (alice, bob)] == ["alice-key", "bob-key"]
 
     await reconfigure(gateway, {**settings, "idle_timeout": "50ms"})

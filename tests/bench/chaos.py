@@ -97,7 +97,7 @@ class Traffic:
             assert said == expected, said
             self.ran.add(entry)
             return "answered"
-        if "is not available" in said:
+        if "is not available" in said or "restarted during this batch" in said:
             self.did_not_run.add(entry)
             return "refused, and did not run"
         assert "Its outcome is unknown" in said, said

@@ -70,10 +70,7 @@ def test_a_wrong_shape_shows_the_right_one_and_nothing_runs(rig, arguments, prob
         (("nope",), "Tool [nope] was not found in the catalog."),
         (("execute_tools",), LISTED.format("execute_tools")),
         (("search_tools", {"query": "echo"}), LISTED.format("search_tools")),
-        (
-            verbatim('{"content":"text"}'),
-            "Tool [up__verbatim] ran, but its answer cannot be read: its content is not a list.",
-        ),
+        (verbatim('{"content":"Not in a list.","isError":true}'), "Not in a list."),
     ],
 )
 def test_calls_run_in_order_and_stop_at_the_first_error(rig, failing, message):

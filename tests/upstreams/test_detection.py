@@ -79,7 +79,9 @@ async def test_a_slow_start_does_not_hide_a_modern_server(front, impatient):
 
 
 @pytest.mark.parametrize(("status", "code"), [(401, None), (429, None), (400, -32020), (400, -32021)])
-async def test_a_refusal_that_says_nothing_of_the_era_causes_no_fallback(front, upstream, status, code):
+async def test_a_refusal_that_says_nothing_of_the_era_is_reported_after_initialize_too(
+    front, upstream, status, code
+):
     async def intercept(request, message):
         asked.add(message.get("method"))
         return error(code, 1, status) if code else web.Response(status=status)
@@ -87,7 +89,7 @@ async def test_a_refusal_that_says_nothing_of_the_era_causes_no_fallback(front, 
     refusing, asked = await upstream(), set()
     refusing.intercept = intercept
     assert ("refused" if code else f"HTTP {status}") in await (await front(refusing)).failure()
-    assert asked == {"server/discover"}
+    assert asked == {"server/discover", "initialize"}
 
 
 async def test_a_pinned_era_is_the_only_one_tried(front, upstream, era):
@@ -109,6 +111,7 @@ async def test_a_server_that_changes_era_is_probed_again(front):
     await up.text("echo")
     up.mock.era = "modern"
     up.mock.sessions.clear()
+    assert "its state was reset" in await up.text("echo")
     assert (await up.json("whoami"))["modern"]
 
 

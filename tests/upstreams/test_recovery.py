@@ -8,11 +8,15 @@ import socket
 import pytest
 from aiohttp import web
 
+from gateway.protocol.errors import Unavailable
 from gateway.upstreams import backend
 from gateway.upstreams.mcp import link
 from tests.support import mock
 from tests.support.client import LEGACY, MODERN, RpcFailure, text_of
 from tests.support.running import eventually, free_port
+from tests.support.teams import RESET
+
+TOLD = f"\nThe server [up] {RESET}"
 
 
 def count(upstream, method):
@@ -31,7 +35,9 @@ async def test_a_stale_session_is_replaced_once_for_all_calls(front, kind, statu
     await up.text("echo")
     up.mock.stale_status = status
     up.mock.sessions.clear()
-    assert await asyncio.gather(*(up.text("echo", text=text) for text in "abcde")) == list("abcde")
+    said = await asyncio.gather(*(up.text("echo", text=text) for text in "abcde"))
+    assert [each.removesuffix(TOLD) for each in said] == list("abcde")
+    assert TOLD in "".join(said)
     assert count(up.mock, "initialize") == 2
     assert up.mock.ran == ["echo"] * 6
 
@@ -75,7 +81,7 @@ async def test_a_call_whose_line_drops_fails_at_once_and_is_not_sent_again(front
     up, ledger = await front(kind), tmp_path / "ledger"
     said = await up.text("commit", ledger=str(ledger), entry="paid", steps=steps, hang_up=True)
     assert "Its outcome is unknown: it may have run." in said
-    assert await up.text("echo", text="back") == "back"
+    assert await up.text("echo", text="back") == ("back" if kind.startswith("http") else "back" + TOLD)
     assert ledger.read_text() == "paid\n"
 
 
@@ -145,12 +151,12 @@ async def test_an_upstream_that_starts_late_or_restarts_is_picked_up_unasked(fro
     late = await mock_of(kind)
     await late.stop()
     up = await front(late)
-    for _ in range(2):
+    for expected in ("up", "up" if kind == "http-modern" else "up" + TOLD):
         await up.failure()
         assert "is not available" in await up.text("echo")
         await late.start(late.port)
         await eventually(lambda: up.source.state == "ready")
-        assert await up.text("echo", text="up") == "up"
+        assert await up.text("echo", text="up") == expected
         await late.stop()
 
 
@@ -162,10 +168,10 @@ async def test_the_retry_policy_never_gives_up_and_caps_its_pause():
 
     async def flaky():
         if len(pauses) < 1100:  # Past where doubling overflows a float.
-            raise OSError
+            raise Unavailable("it is down")
         return "up"
 
-    assert await backend.until_it_works().copy(sleep=sleep)(flaky) == "up"
+    assert await backend.until_it_works("up", "listing", lambda error: None).copy(sleep=sleep)(flaky) == "up"
     assert pauses[0] <= 0.5
     assert max(pauses) == pauses[-1] == 30
 
@@ -175,7 +181,7 @@ async def test_a_process_is_started_again_however_often_it_crashes(front):
     for _ in range(4):
         assert "exited with code 3" in await up.text("crash")
     await eventually(lambda: up.source.state == "ready")
-    assert await up.text("echo", text="up") == "up"
+    assert await up.text("echo", text="up") == "up" + TOLD
 
 
 async def test_errors_from_a_live_upstream_do_not_mark_it_down(front):

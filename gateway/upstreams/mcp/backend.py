@@ -16,6 +16,8 @@ from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.listing import fetch_listing
 from gateway.upstreams.transports.client import HttpClient
 
+OUTDATED = "the gateway has other capabilities to declare"
+
 
 class McpBackend(Backend):
     """Owns an instance's connections to its MCP server.
@@ -59,10 +61,19 @@ class McpBackend(Backend):
         return self._client is not None and self._main.version == MODERN
 
     async def list(self, previous: RawListing | None) -> RawListing:
+        link = self._main.link
+        if link and link.outdated and not (self._main.served or self._main.calls):
+            link.retire(OUTDATED)  # One that may hold state keeps its old terms until it ends by itself.
         if previous:
             with suppress(Rejected):  # A session that has merely expired does not make the server down.
                 return await self._list_on(self._main, previous)
         return await self._list_on(self._main, previous)
+
+    async def list_for(self, owner: str, previous: RawListing) -> RawListing | None:
+        connection = self._others.get((owner, self._modern_http))
+        if connection is None or connection.link is None or connection.link.failure:
+            return None
+        return await self._list_on(connection, previous)
 
     async def _list_on(self, connection: Connection, previous: RawListing | None) -> RawListing:
         link, seconds = await connection.connect(patient=True), self._host.settings.connect_timeout
@@ -74,12 +85,13 @@ class McpBackend(Backend):
             raise
         except TimeoutError:
             reason = f"it did not list its tools within {seconds:g} s"
-            if not connection.calls:  # A server that takes one request at a time may only be busy.
+            # A server that takes one request at a time may only be busy, and a caller's session has state.
+            if connection is self._main and not connection.calls:
                 link.retire(reason)
             raise Unavailable(reason) from None
 
     def _main_link_ended(self, link: Link) -> None:
-        if not (link.rejected or link.shared):
+        if not (link.rejected or link.shared or link.failure == OUTDATED):
             self._host.went_down(link.failure or "")
         self._host.listing_changed()
 
@@ -113,13 +125,18 @@ class McpBackend(Backend):
         if not (owner or legacy):
             return self._main
         if (connection := self._others.get((owner, legacy))) is None:
-            self._others = {key: each for key, each in self._others.items() if each.live}
-            if len(self._others) >= host.settings.max_instances:
-                raise at_capacity(host.name, host.settings)
+            if len(self._others) >= host.settings.capacity:
+                self._forget_closed()
+            if len(self._others) >= host.settings.capacity:
+                last_uses = (each.last_used for each in self._others.values() if not each.busy)
+                raise at_capacity(host.name, host.settings, last_uses)
             first = "legacy too" if legacy else first_attempt(host.settings, self.version in LEGACY)
             connection = Connection(host, self._client, self._tasks, owner or host.owner, first_attempt=first)
             self._others[owner, legacy] = connection
         return connection
+
+    def _forget_closed(self) -> None:
+        self._others = {key: each for key, each in self._others.items() if each.live}
 
     def has_state_to_lose(self, ready: bool) -> bool:
         if self._host.settings.stateless:
@@ -129,6 +146,7 @@ class McpBackend(Backend):
         return ready or any(each.served for each in self.connections)
 
     def stop_idle(self, since: float, *, everything: bool) -> None:
+        self._forget_closed()
         for each in self.connections:
             on_demand = everything or (each.owner and each is not self._main)
             if on_demand and not each.busy and each.last_used < since:

@@ -36,8 +36,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gateway.protocol.codec import Json, MalformedJson
-from gateway.protocol.errors import Rejected, RpcError, Unavailable, UpstreamError
-from gateway.protocol.messages import NOTICE_KEY, RESOURCE_UPDATED, list_in, text_block
+from gateway.protocol.errors import Refused, Rejected, RpcError, Unavailable, UpstreamError
+from gateway.protocol.messages import RESOURCE_UPDATED
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import Host, OnUpdate, Request, Subscription, until_it_works
 from gateway.upstreams.mcp import handshake
@@ -105,11 +105,12 @@ class Connection:
         return bool(self.busy or self._opening or (self.link and not self.link.failure))
 
     async def call(self, request: Request) -> Json:
-        host, link = self._host, None
+        host, link, state, was_reset = self._host, None, None, False
         self.calls += 1
         try:
             link = self.link if self.link and not self.link.failure else await self.connect()
-            was_reset = (host.key, self.owner) in host.resets
+            state = link.state
+            was_reset = not host.settings.stateless and host.was_reset(request, state)
             self.served = True
             result = await send(link, request)
         except UpstreamError as error:
@@ -118,16 +119,14 @@ class Connection:
             elif link and link.silent and not link.failure and (not self._checking or self._checking.done()):
                 self._checking = link.tasks.spawn(_check_life(link))
             raise
+        except RpcError as error:
+            if not isinstance(error, Refused):
+                host.note_answer(request, state, error, was_reset)
+            raise
         finally:
             self.calls -= 1
             self.last_used = time.monotonic()
-        if was_reset and request.method == "tools/call" and "resultType" not in result:
-            host.resets.pop((host.key, self.owner), None)
-            notice = f"The server [{host.name}] was restarted since your last call, so its state was reset."
-            result["content"] = [
-                *list_in(result, "content"),
-                {**text_block(notice), "_meta": {NOTICE_KEY: True}},
-            ]
+        host.note_answer(request, state, result, was_reset)
         return result
 
     async def connect(self, *, patient: bool = False) -> Link:
@@ -191,17 +190,18 @@ class Connection:
                     "replicas cannot share an HTTP+SSE session; say `stateless: true` if it keeps no state, "
                     "or run it behind a one-replica Toolway"
                 )
-            if attempt.probe:
-                await (handshake.probe(link) if attempt.initialize else handshake.discover(link))
-            if not link.version and self._shared and link.transport.has_streams:
-                await self._shared.join(link, self.link)
-            elif not link.version:
-                await handshake.initialize(link)
+            await handshake.greet(link, attempt, self._initialize)
             await follow_changes(link)
         except BaseException:
             await link.close()
             raise
         return link
+
+    async def _initialize(self, link: Link) -> None:
+        if self._shared and link.transport.has_streams:
+            await self._shared.join(link, self.link)
+        else:
+            await handshake.initialize(link)
 
     def _transport(self, old: bool, receiver: Receiver) -> Transport:
         settings = self._host.settings
@@ -211,10 +211,7 @@ class Connection:
 
     async def _close_when_ended(self, link: Link) -> None:
         await link.ended.wait()
-        stateless = self._host.settings.stateless or (link.modern and link.transport.has_streams)
-        lives_on = link.shared and not link.rejected
-        if self.served and not stateless and not lives_on and (self.owner or link.failure == "it was idle"):
-            self._host.resets[self._host.key, self.owner] = None
+        self._host.forget_own_listing(self.owner)
         if self._on_end:
             self._on_end(link)
         self.served = False
@@ -236,7 +233,7 @@ class Connection:
 
     def _deliver(self, method: str, params: Json) -> None:
         if method != RESOURCE_UPDATED:
-            self._host.listing_changed()
+            self._host.listing_changed(self.owner)
             return
         uri = str(params.get("uri"))
         for watched, watch in self.watches.items():
@@ -247,9 +244,8 @@ class Connection:
     def subscribe(self, uri: str, listener: OnUpdate) -> Subscription:
         if (watch := self.watches.get(uri)) is None:
             tried = asyncio.Event()
-            task: asyncio.Task[None] = self._tasks.spawn(
-                until_it_works(lambda _: tried.set())(self._watch, uri, tried)
-            )
+            retrying = until_it_works(self._host.name, "subscription", lambda _: tried.set())
+            task: asyncio.Task[None] = self._tasks.spawn(retrying(self._watch, uri, tried))
             watch = self.watches[uri] = _Watch(task, tried)
         watch.listeners.append(listener)
         return Subscription(watch.tried, partial(self._unsubscribe, uri, listener))

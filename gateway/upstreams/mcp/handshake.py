@@ -1,6 +1,7 @@
 """Finds out which transport and which era an upstream speaks, and agrees on them."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -97,28 +98,42 @@ async def initialize(link: Link) -> None:
     await link.transport.send(messages.notification("notifications/initialized", {}), NO_HEADERS, None)
 
 
-async def probe(link: Link) -> None:
-    """Agree on the modern era if the server speaks it. If ``link.version`` stays empty, it is legacy."""
+async def greet(link: Link, attempt: Attempt, begin_legacy: Callable[[Link], Awaitable[None]]) -> None:
+    """Make one attempt's handshake. However the probe is refused, ``initialize`` is tried next."""
+    if not attempt.initialize:
+        return await discover(link)
+    refusal = await _try_modern(link) if attempt.probe else None
+    try:
+        return None if link.version else await begin_legacy(link)
+    except Rejected as error:
+        raise refusal or error from None
+
+
+async def _try_modern(link: Link) -> Unavailable | None:
+    """Agree on the modern era if the server speaks it. Return a refusal that says nothing of the era."""
     probing = link.tasks.spawn(_probe(link))
     try:
         if not (await asyncio.wait([probing], timeout=PROBE_TIMEOUT))[0]:
             # It is silent, or slow to start. If slow, it will answer the probe and refuse this.
             try:
                 with suppress(Rejected):
-                    return await initialize(link)
+                    await initialize(link)
+                    return None
             except OutcomeUnknown as error:
                 raise ProbeFailed(error.message) from None
             if not probing.done():
-                return await discover(link)
+                await discover(link)
+                return None
         outcome = probing.result()
     finally:
         probing.cancel()
     if isinstance(outcome, OutcomeUnknown):
         raise ProbeFailed(outcome.message)
     if isinstance(outcome, Unavailable) and not isinstance(outcome, Rejected):
-        raise outcome
+        return outcome
     if isinstance(outcome, RpcError):
         if outcome.code == errors.MISSING_CAPABILITY:
-            raise Unavailable(f"it refused `server/discover`: {outcome.message}")
+            return Unavailable(f"it refused `server/discover`: {outcome.message}")
         return None
-    return link.agree(MODERN, outcome)
+    link.agree(MODERN, outcome)
+    return None

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
 import structlog
@@ -19,7 +19,7 @@ from gateway.protocol.messages import LOG_LEVELS, MAX_DEPTH, MESSAGE, Message, R
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import Host
-from gateway.upstreams.mcp.questions import OpenQuestions
+from gateway.upstreams.mcp.questions import OpenQuestions, declared_capabilities
 from gateway.upstreams.transports.base import NO_HEADERS, MakeTransport, OnProgress, Pending
 
 log = structlog.get_logger()
@@ -28,6 +28,9 @@ MAX_REQUEST_SECONDS = 3600
 # How long a cancelled or timed-out call is taken to be still running.
 ABANDONED_SECONDS = 300
 
+_NUMBER = re.compile(r"[0-9]{1,18}")
+_ANSWER_START = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"(?:result|error)"\s*:\s*\{')
+_NOT_JSON_RPC = "it is not JSON-RPC 2.0"
 _ARRAY = decoder(list[Raw])
 _ARRAY_START = re.compile(rb"\s*\[\s*\{")
 
@@ -55,11 +58,28 @@ class Link:
         self.tasks, self._cancellations = Tasks(), Tasks()
         self.questions = OpenQuestions(host, self.tasks, self.post, self._count_question)
         self._log_level: str | None = None
+        self._declared = declared_capabilities(host.settings)
+        self._name = secrets.token_hex(8)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
         self.transport = make_transport(self)
+
+    @property
+    def state(self) -> str | None:
+        """A name for the process or session in which the server keeps state, or None if it keeps none."""
+        transport = self.transport
+        if self.host.settings.stateless or (transport.has_streams and not transport.session):
+            return None
+        return transport.session if self.shared else self._name
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a reload has changed the capabilities that the legacy handshake declared."""
+        return not (self.modern or self.shared) and self._declared != declared_capabilities(
+            self.host.settings
+        )
 
     def agree(self, version: str, greeting: Json) -> None:
         """Record the outcome of the handshake."""
@@ -91,6 +111,7 @@ class Link:
         on_progress: OnProgress | None = None,
         headers: Mapping[str, str] = NO_HEADERS,
         on_acknowledged: Callable[[], None] | None = None,
+        after_answer: Callable[[], Awaitable[None]] | None = None,
     ) -> Json:
         """Send a request and wait for its result. Cancelling the task cancels the request upstream.
 
@@ -103,7 +124,9 @@ class Link:
             params["_meta"]["progressToken"] = request_id
         task = asyncio.current_task(self._loop)
         assert task
-        pending = Pending(request_id, self._loop.create_future(), task, caller, on_progress, on_acknowledged)
+        pending = Pending(
+            request_id, self._loop.create_future(), task, caller, on_progress, on_acknowledged, after_answer
+        )
         self._pending[request_id] = pending
         self._restart_timer(pending)
         try:
@@ -188,7 +211,7 @@ class Link:
         if message.result is None and deeper_than(MAX_DEPTH, data):
             return self._unreadable(data, during, "JSON is nested too deeply")
         if message.jsonrpc != "2.0" and (during is None or message.method):
-            return self._unreadable(data, during, "it is not JSON-RPC 2.0")  # A log line, most likely.
+            return self._unreadable(data, during, _NOT_JSON_RPC)  # A log line, most likely.
         self.silent = False
         if message.method is None:
             self._on_reply(message, during)
@@ -208,22 +231,38 @@ class Link:
                     if item.startswith(b"{"):
                         self.receive(item, during)
                 return
-        pending = during if during and oversized else self._pending.get(messages.salvage_id(data))
+        request_id = messages.salvage_id(data)
+        pending = during if during and oversized else self._pending.get(request_id)
+        if request_id is None and why != _NOT_JSON_RPC and _ANSWER_START.match(data):
+            pending = during or self._sole_running_call()
         if pending and during in (None, pending):
             _settle(pending, OutcomeUnknown(f"its answer cannot be read: {why}"))
         elif data.strip():
             log.debug("upstream.noise", upstream=self.host.name, bytes=len(data))
 
     def _on_reply(self, message: Message, during: Pending | None) -> None:
-        pending = during if message.id is None and message.error else self._pending.get(message.id)
+        pending = during if message.id is None and message.error else self._named(message.id)
+        if message.id is None and pending is None:
+            return self._on_reply_without_id(message, during)
         if pending is None or (during and during is not pending):
-            return
+            return None
         if message.error is not None:
             _settle(pending, RpcError.of(message.error))
         elif message.result is not None:
             _settle(pending, message.result)
         elif message.jsonrpc:
             _settle(pending, OutcomeUnknown("its answer has neither a result nor an error"))
+        return None
+
+    def _on_reply_without_id(self, message: Message, during: Pending | None) -> None:
+        error = RpcError.of(message.error) if message.error else None
+        # Other errors without an id are how some servers answer a notification.
+        could_not_read = error and error.code in (errors.PARSE_ERROR, errors.INVALID_REQUEST)
+        if (message.result is not None or could_not_read) and (
+            pending := during or self._sole_running_call()
+        ):
+            said = f", and says: {error.message[:200]}" if error else ""
+            _settle(pending, OutcomeUnknown(f"its answer has no id{said}"))
 
     def _on_notification(self, method: str, params: Json, during: Pending | None) -> None:
         if method == messages.PROGRESS:
@@ -245,6 +284,8 @@ class Link:
             log.debug("upstream.notification", upstream=self.host.name, method=method[:100])
 
     def _named(self, request_id: object) -> Pending | None:
+        if type(request_id) is str and _NUMBER.fullmatch(request_id):  # Some servers echo ids as strings.
+            request_id = int(request_id)
         return self._pending.get(request_id) if type(request_id) is int else None
 
     def _on_cancelled(self, request_id: object) -> None:
@@ -253,16 +294,21 @@ class Link:
         elif (pending := self._named(request_id)) and pending.on_acknowledged:
             _settle(pending, {})  # A modern server ends a subscription this way.
 
-    def _only_call(self) -> Pending | None:
-        """The call that a message without a request's name must belong to, if that is certain."""
+    def _sole_running_call(self) -> Pending | None:
         running = (each for each in self._pending.values() if each.caller and not each.reply.done())
         calls = list(itertools.islice(running, 2))
-        if len(calls) != 1 or self.shared or (caller := calls[0].caller) is None:
+        return calls[0] if len(calls) == 1 else None
+
+    def _only_call(self) -> Pending | None:
+        """The call that a message which names no request must belong to, if that is certain."""
+        call = self._sole_running_call()
+        if call is None or call.caller is None or self.shared:
             return None
-        recently, who = self._loop.time() - ABANDONED_SECONDS, (caller.context.identity.id, caller.session)
-        return (
-            None if any(at > recently and other != who for other, at in self._abandoned.items()) else calls[0]
+        who, recently = (
+            (call.caller.context.identity.id, call.caller.session),
+            self._loop.time() - ABANDONED_SECONDS,
         )
+        return None if any(at > recently and other != who for other, at in self._abandoned.items()) else call
 
     def retire(self, reason: str) -> None:
         """Take no further request. Those that have their own streams still get their answers."""

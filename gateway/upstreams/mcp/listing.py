@@ -112,7 +112,7 @@ async def _follow(link: Link, wanted: Json, settled: asyncio.Event) -> None:
         settled.set()
 
     async def stream() -> bool:
-        started = loop.time()
+        started, reason = loop.time(), "its stream ended"
         try:
             if link.modern:
                 await ask(link, "subscriptions/listen", {"notifications": wanted}, on_open)
@@ -121,12 +121,12 @@ async def _follow(link: Link, wanted: Json, settled: asyncio.Event) -> None:
         except RpcError as error:
             if error.code == errors.METHOD_NOT_FOUND:
                 return False
+            reason = error.message
         link.host.listing_changed()  # Listing again also shows whether the upstream is gone.
         if loop.time() - started < 5:
-            settled.set()
-            raise Unavailable("its stream ended")
+            raise Unavailable(reason)
         return True
 
-    while await until_it_works()(stream):
+    while await until_it_works(link.host.name, "notifications", lambda _: settled.set())(stream):
         pass
     settled.set()

@@ -87,7 +87,7 @@ class OpenQuestions:
             del self._open[question_id]
             self._count(call, -1)
 
-        task = self._tasks.spawn(self._answer(question_id, method, params, call.caller if call else None))
+        task = self._tasks.spawn(self._answer(question_id, method, params, call))
         task.add_done_callback(finished)
         self._open[question_id] = (call, task)
         self._count(call, 1)
@@ -99,9 +99,12 @@ class OpenQuestions:
         else:
             self._of_no_call += change
 
-    async def _answer(self, question_id: RequestId, method: str, params: Json, caller: Caller | None) -> None:
+    async def _answer(self, question_id: RequestId, method: str, params: Json, call: Pending | None) -> None:
         try:
-            reply = response(question_id, await answer_question(self._host.settings, method, params, caller))
+            answer = await answer_question(self._host.settings, method, params, call.caller if call else None)
+            if call and call.after_answer:
+                await call.after_answer()
+            reply = response(question_id, answer)
         except RpcError as error:
             reply = error_response(question_id, error.body())
         await self._post(reply)

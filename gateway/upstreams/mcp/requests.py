@@ -1,8 +1,10 @@
 """A caller's request on a link, in the form that the link's era needs."""
 
-import asyncio
 import re
 from collections.abc import Callable, Mapping
+from typing import Literal
+
+import msgspec
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import messages
@@ -10,8 +12,10 @@ from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, value_of
 from gateway.protocol.errors import InvalidParams, OutcomeUnknown, Unavailable
 from gateway.protocol.headers import PARAM, param_headers
+from gateway.protocol.mending import mend_result
 from gateway.protocol.messages import IDENTIFICATION, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
+from gateway.tasks import all_of
 from gateway.upstreams.backend import RESUMING, Request
 from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.questions import (
@@ -24,6 +28,17 @@ from gateway.upstreams.transports.base import NO_HEADERS
 
 MAX_ROUNDS = 20
 _IS_PARAM = re.compile(PARAM, re.IGNORECASE).match
+
+
+class _PlainText(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """The usual block of a tool's result, which needs no mending."""
+
+    type: Literal["text"]
+    text: str
+
+
+_PLAIN_BLOCKS = msgspec.json.Decoder(list[_PlainText])
+_BOOLEANS = (msgspec.Raw(b"false"), msgspec.Raw(b"true"))
 
 
 def modern_meta(settings: UpstreamSettings, caller: Caller | None) -> Json:
@@ -57,9 +72,11 @@ async def send(link: Link, request: Request) -> Json:
         if link.questions.wants_roots:
             await link.questions.offer_roots(caller)
         params = {**params, "_meta": {**params.get("_meta", {})}}
-        result = await link.request(request.method, params, caller, request.on_progress, headers)
+        result = await link.request(
+            request.method, params, caller, request.on_progress, headers, after_answer=request.after_answer
+        )
         result.pop("resultType", None)  # It means nothing in this era, but would to a modern client.
-        return result
+        return _mended(request.method, result)
 
     params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.host.settings, caller)}}
     for earlier_rounds in range(MAX_ROUNDS):
@@ -71,7 +88,7 @@ async def send(link: Link, request: Request) -> Json:
             drop_server_info(result)
         kind = value_of(result.pop("resultType", "complete"))
         if kind == "complete":
-            return result
+            return _mended(request.method, result)
         if kind != "input_required":
             raise OutcomeUnknown(f"it sent a kind of result that was not agreed, {str(kind)[:40]}")
         questions = {
@@ -89,22 +106,29 @@ async def send(link: Link, request: Request) -> Json:
             params["requestState"] = result["requestState"]
         if questions:
             params["inputResponses"] = await _answers(link.host.settings, questions, caller)
+            if request.after_answer:
+                await request.after_answer()
     raise OutcomeUnknown(f"it was still asking questions after {MAX_ROUNDS} rounds")
+
+
+def _mended(method: str, result: Json) -> Json:
+    try:
+        if "_meta" not in result and result.get("isError", _BOOLEANS[0]) in _BOOLEANS:
+            _PLAIN_BLOCKS.decode(result["content"])
+            return result
+    except (KeyError, ValueError, RecursionError):
+        pass
+    mend_result(method, result)
+    return result
 
 
 async def _answers(settings: UpstreamSettings, questions: dict[str, Json], caller: Caller) -> Json:
     """All are asked at once, so that they cost a modern client one round."""
     asking = [
-        asyncio.ensure_future(
-            answer_question(settings, str(each.get("method")), object_in(each, "params"), caller)
-        )
+        answer_question(settings, str(each.get("method")), object_in(each, "params"), caller)
         for each in questions.values()
     ]
-    try:
-        return dict(zip(questions, await asyncio.gather(*asking), strict=True))
-    finally:
-        for task in asking:
-            task.cancel()
+    return dict(zip(questions, await all_of(asking), strict=True))
 
 
 def _headers(link: Link, request: Request) -> Mapping[str, str]:

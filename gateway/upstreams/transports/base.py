@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ class Pending:
     caller: Caller | None = None
     on_progress: OnProgress | None = None
     on_acknowledged: Callable[[], None] | None = None
+    after_answer: Callable[[], Awaitable[None]] | None = None
     questions: int = 0  # Those that are waiting for the user.
     timed_out: bool = False
     timer: asyncio.TimerHandle | None = None
