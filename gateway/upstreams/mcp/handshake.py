@@ -105,7 +105,7 @@ async def greet(link: Link, attempt: Attempt, begin_legacy: Callable[[Link], Awa
     refusal = await _try_modern(link) if attempt.probe else None
     try:
         return None if link.version else await begin_legacy(link)
-    except Rejected as error:
+    except Unavailable as error:  # The first failure names the cause; a second may only follow from it.
         raise refusal or error from None
 
 
