@@ -17,6 +17,7 @@ from gateway.config import Config
 from gateway.config.fields import matcher
 from gateway.protocol.codec import Json, encode
 from gateway.routing.status import upstream_status
+from gateway.store import StoreError
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.redaction import redact_json
 
@@ -30,7 +31,7 @@ def command(
     params: options.Params = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Validate the config, connect to each upstream, and show how it is. Exits with 1 on any problem."""
+    """Validate the config, connect to Redis and each upstream, and report. Exits with 1 on any problem."""
     config = options.load(path, disable_unset=True)
     configure_logs("error", config.telemetry.log_format)
     report = run(_check(config, key, options.route_values(params)))
@@ -43,12 +44,16 @@ def command(
 
 async def _check(config: Config, key: str | None, values: dict[str, str]) -> Json:
     async with Gateway(config) as gateway:
+        problems = [each.reason for each in config.origin.disabled]
+        try:
+            await gateway.store.check()
+        except StoreError as error:
+            problems.append(f"redis: {error}")
         context, untried = await try_upstreams(gateway, key, values)
         upstreams = upstream_status(gateway.runtime)
         listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
         catalogs = [gateway.runtime.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
-    problems = [each.reason for each in config.origin.disabled]
     warnings = [f"{name} was not tried: {why}" for name, why in untried.items()]
     for status in upstreams:
         if status["state"] == "unused":

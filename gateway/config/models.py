@@ -26,8 +26,10 @@ def is_loopback(host: str) -> bool:
 
 
 def _redis_url(url: str) -> str:
-    if not url.startswith(("redis://", "rediss://", "unix://")):
-        raise ValueError("expected a URL that starts with redis://, rediss:// or unix://")
+    if not url.startswith(("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://")):
+        raise ValueError(
+            "expected a URL that starts with redis://, rediss:// or unix://, or redis+sentinel://"
+        )
     return url
 
 

@@ -46,7 +46,11 @@ class Store(ABC):
 
     @abstractmethod
     async def save_blob(self, owner: str, key: str, blob: bytes, quota: Quota) -> None:
-        """Keep a large value. To make room, the owner's oldest go first, then anyone's."""
+        """Keep a large value.
+
+        Past the owner's share, the owner's oldest go. Past the total, whoever holds the most bytes, counting
+        this value, loses their oldest. The value itself always stays.
+        """
 
     @abstractmethod
     async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
@@ -57,7 +61,13 @@ class Store(ABC):
         return 0
 
     async def listen(self, channels: Sequence[str], receive: Callable[[str, bytes], None]) -> None:  # noqa: B027
-        """Hand ``receive`` the channel and the data of each message that is published, until cancelled."""
+        """Hand ``receive`` the channel and the data of each message, until cancelled.
+
+        The first channel must be this replica's own.
+        """
+
+    async def check(self) -> None:  # noqa: B027
+        """Try everything that the gateway needs of the store. Raises ``StoreError``."""
 
     async def close(self) -> None:  # noqa: B027
         """Release the store's connections."""

@@ -51,6 +51,7 @@ class Bus:
 
     def __init__(self, store: "Store") -> None:
         self.name, self._store = secrets.token_hex(6), store
+        self.channels = [f"replica:{self.name}", f"replica:{EVERYONE}", _UPSTREAM_CHANNEL]
         self._topics: dict[str, list[Topic]] = {}
         self._queue: asyncio.Queue[tuple[str, str, bytes]] = asyncio.Queue()
         self._queued: Counter[str] = Counter()
@@ -94,9 +95,8 @@ class Bus:
 
     async def run(self) -> None:
         """Receive messages, and publish those that were posted, until cancelled."""
-        channels = [f"replica:{self.name}", f"replica:{EVERYONE}", _UPSTREAM_CHANNEL]
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._store.listen(channels, self._receive))
+            tasks.create_task(self._store.listen(self.channels, self._receive))
             while True:
                 topic, channel, data = await self._queue.get()
                 self._queued -= Counter([topic])

@@ -1,6 +1,7 @@
 """The store of a single process. Everything in it expires and is bounded."""
 
 import asyncio
+import heapq
 import math
 import time
 from collections import OrderedDict
@@ -54,7 +55,7 @@ class MemoryStore(Store):
         self._next_sweep: asyncio.TimerHandle | None = None
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._blobs: dict[str, _Blob] = {}
-        self._everyone = _Queue()
+        self._blob_bytes = 0
         self._queues: dict[str, _Queue] = {}
 
     async def get(self, key: str) -> bytes | None:
@@ -107,10 +108,21 @@ class MemoryStore(Store):
         expiry = asyncio.get_running_loop().call_later(quota.ttl, self._drop, key)
         self._blobs[key] = _Blob(owner, blob, expiry)
         own = self._queues.setdefault(owner, _Queue())
-        for queue, limit in ((own, quota.owner_bytes), (self._everyone, quota.total_bytes)):
-            queue.add(key, len(blob))
-            while queue.size > limit:
+        own.add(key, len(blob))
+        self._blob_bytes += len(blob)
+        while own.size > quota.owner_bytes:
+            self._drop(own.oldest)
+        if self._blob_bytes > quota.total_bytes:
+            self._evict_from_the_heaviest(quota.total_bytes, spare=key)
+
+    def _evict_from_the_heaviest(self, limit: int, spare: str) -> None:
+        heaviest = [(-queue.size, owner, queue) for owner, queue in self._queues.items()]
+        heapq.heapify(heaviest)
+        while self._blob_bytes > limit:
+            _, owner, queue = heapq.heappop(heaviest)
+            if queue.keys and queue.oldest != spare:
                 self._drop(queue.oldest)
+                heapq.heappush(heaviest, (-queue.size, owner, queue))
 
     async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
         blob = self._blobs.get(key)
@@ -125,7 +137,7 @@ class MemoryStore(Store):
     def _drop(self, key: str) -> None:
         blob = self._blobs.pop(key)
         blob.expiry.cancel()
-        for queue in (self._queues[blob.owner], self._everyone):
-            queue.discard(key)
+        self._blob_bytes -= len(blob.data)
+        self._queues[blob.owner].discard(key)
         if not self._queues[blob.owner].keys:
             del self._queues[blob.owner]

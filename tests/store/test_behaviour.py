@@ -129,15 +129,24 @@ async def test_an_expired_blob_gives_its_room_back(store):
     assert await kept(store, ["lasting", "new"]) == ["lasting", "new"]
 
 
-async def test_room_is_made_from_the_owners_oldest_and_then_from_anyones(store):
-    chance, quota, expected, keys = random.Random(1), Quota(600, 30, 50), [], []
-    for number in range(50):
-        owner, size = chance.choice(["alice", "bob smith", "é"]), chance.randint(1, 20)
+async def test_room_is_made_from_the_owners_oldest_and_then_from_the_heaviest_owners(store):
+    chance, quota, expected, keys = random.Random(1), Quota(600, 30, 70), [], []
+    for number in range(80):
+        owner, size = chance.choice(["alice", "bob smith", "é", "dan", "eve", "fay"]), chance.randint(1, 20)
         keys.append(f"key{number}")
         await store.save_blob(owner, keys[-1], b"x" * size, quota)
         expected.append((keys[-1], owner, size))
         while sum(each[2] for each in expected if each[1] == owner) > quota.owner_bytes:
             expected.remove(next(each for each in expected if each[1] == owner))
         while sum(each[2] for each in expected) > quota.total_bytes:
-            del expected[0]
+            held = {who: sum(each[2] for each in expected if each[1] == who) for _, who, _ in expected}
+            expected.remove(min(expected[:-1], key=lambda each: (-held[each[1]], each[1])))
         assert await kept(store, keys) == [each[0] for each in expected]
+
+
+async def test_heavy_owners_within_their_shares_do_not_evict_a_light_one(store):
+    quota = Quota(600, owner_bytes=100, total_bytes=400)
+    await store.save_blob("light", "only", b"x" * 5, quota)
+    for number in range(50):
+        await store.save_blob(f"heavy{number % 5}", f"key{number}", b"x" * 50, quota)
+    assert await kept(store, ["only", "key0", "key49"]) == ["only", "key49"]

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from gateway.store import MemoryStore, memory
+from gateway.config import load_config
+from gateway.store import MemoryStore, StoreError, memory, open_store
 from gateway.store.files import write_private
-from tests.support.running import eventually
+from tests.support.running import eventually, write_config
 
 
 async def test_the_least_recently_used_value_gives_way(monkeypatch):
@@ -53,3 +54,24 @@ async def test_an_expired_value_is_freed_without_being_asked_for(monkeypatch):
     await eventually(lambda: sys.getrefcount(value) == references)
     assert await store.get("lasting") == b"1"
     await store.close()
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis+sentinel://one,two", "Name the sentinels and their primary"),
+        ("redis+sentinel://one,/main", "Name the sentinels and their primary"),
+        ("redis+sentinel://one:port/main", "port or one of its options"),
+        ("redis+sentinel://one/main?sentinel_pasword=hunter2", "port or one of its options"),
+    ],
+)
+def test_a_wrong_sentinel_url_is_refused_with_the_cause(url, cause):
+    with pytest.raises(StoreError, match=cause):
+        open_store(url)
+
+
+def test_a_sentinel_urls_passwords_are_secrets(tmp_path):
+    url = "rediss+sentinel://:first-secret@one:26379,two/main?sentinel_password=second-secret"
+    config = load_config(write_config(tmp_path, {"upstreams": {}, "redis": url}))
+    assert open_store(config.redis).shared
+    assert {"first-secret", "second-secret"} <= set(config.secrets)
