@@ -11,7 +11,7 @@ from aiohttp import web
 
 from gateway.access.identity import Gatekeeper
 from gateway.access.limits import Limiter
-from gateway.catalog.pins import pin_file, read_pins
+from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
 from gateway.protocol.caller import RequestContext
@@ -64,7 +64,7 @@ class Gateway:
         self._front = HttpFront(current, self._dispatcher, activity, {"console": self._console})
         self._indexes_stale = asyncio.Event()
         self._tasks = Tasks()
-        self._swap_in(current.runtime, self.pool.plan(config, pins))
+        self._swap_in(current.runtime, self.pool.plan(config, pins), pins)
 
     @property
     def runtime(self) -> Runtime:
@@ -86,6 +86,9 @@ class Gateway:
             for key, value in _fixed_at_start(config).items():
                 if value != _fixed_at_start(self.config)[key]:
                     raise ConfigError(f"`{key}` cannot change while the gateway runs; restart it")
+            if pins == self._pins and await asyncio.to_thread(_changes_nothing, config, self.config):
+                log.info("config.reloaded", changed=False)
+                return
             runtime = Runtime(config, self.pool, self.store, self.runtime)
             plan = self.pool.plan(config, pins)
         except ConfigError as error:
@@ -93,16 +96,17 @@ class Gateway:
             return
         configure_logs(config.telemetry.log_level, config.telemetry.log_format)
         self.activity.rebind_log()
-        self._swap_in(runtime, plan)
+        self._swap_in(runtime, plan, pins)
         log.info("config.reloaded")
         for kind, name, reason in config.origin.disabled:
             log.error("config.disabled", kind=kind, name=name, reason=reason)
 
-    def _swap_in(self, runtime: Runtime, plan: Plan) -> None:
+    def _swap_in(self, runtime: Runtime, plan: Plan, pins: Pins | None) -> None:
         """Nothing here waits or can fail, so no request ever sees a mixture of two configs."""
         hide(runtime.config.secrets, lasting=True)
         self._current.replace(runtime)
         self.pool.adopt(plan)
+        self._pins = pins
         self._dispatcher.stop_revoked_callers()
         self._listeners.refresh()
         self._indexes_stale.set()
@@ -189,6 +193,7 @@ class Gateway:
     async def __aexit__(self, *exception: object) -> None:
         await self._tasks.cancel()
         await self._listeners.close()
+        await self.runtime.views.close()
         await self.pool.close()
         await self.store.close()
         if self._tracer:
@@ -204,6 +209,12 @@ def _tracer(config: Config) -> "Tracer | None":
     except ImportError:
         raise ConfigError('`telemetry.traces` needs an extra: pip install "toolway[traces]"') from None
     return Tracer(config.telemetry.traces)
+
+
+def _changes_nothing(new: Config, old: Config) -> bool:
+    """The order of entries counts. A file of trusted certificates may have changed under the same name."""
+    rereads_a_file = new.access and new.access.jwt and new.access.jwt.ca_file
+    return not rereads_a_file and new == old and repr(new) == repr(old)
 
 
 def _fixed_at_start(config: Config) -> dict[str, object]:

@@ -10,7 +10,7 @@ import uvloop
 from gateway.telemetry.logs import flush_logs
 from tests.support.client import LEGACY, MODERN
 from tests.support.mock import HttpMock
-from tests.support.running import in_process
+from tests.support.running import NO_MODEL, in_process
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -32,6 +32,15 @@ def pytest_runtest_call():
 
 
 pytest_runtest_setup = pytest_runtest_call
+
+
+@pytest.fixture(autouse=True)
+def no_download(request, monkeypatch):
+    """No gateway loads a model unless its test asks for one, and only an external test may fetch it."""
+    for name, value in NO_MODEL.items():
+        monkeypatch.setenv(name, value)
+    if not request.node.get_closest_marker("external"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
 @pytest.fixture(params=[LEGACY, MODERN])

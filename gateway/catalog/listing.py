@@ -1,5 +1,7 @@
 """One instance's tools, prompts and resources, filtered and named as its settings say."""
 
+import re
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,12 +9,16 @@ from typing import Any
 from msgspec import Raw
 
 from gateway.catalog.names import published_name
-from gateway.catalog.pins import UpstreamPins, difference
+from gateway.catalog.pins import ABOUT, UpstreamPins, difference
 from gateway.catalog.tools import Tool, shape_tool
 from gateway.config.fields import matcher
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, parse, value_of
 from gateway.protocol.mending import mend_item
+
+MAX_DESCRIPTION, MAX_INSTRUCTIONS = 160, 8000  # characters
+NAME_IN_TEXT = re.compile(r"\w+(?:[-.]\w+)*")
+SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +32,14 @@ class RawListing:
     prompts: list[Raw]
     resources: list[Raw]
     templates: list[Raw]
+    description: str = ""
+    title: str = ""
+
+    @property
+    def about(self) -> dict[str, str]:
+        """What the upstream says of itself, as a pin records it."""
+        texts = {"title": self.title, "description": self.description, "instructions": self.instructions}
+        return {key: text for key, text in texts.items() if text}
 
     @property
     def lists(self) -> tuple[list[Raw], ...]:
@@ -62,6 +76,11 @@ class Listing:
     instructions: str = ""
     originals: list[str] = field(default_factory=list)  # Every tool's name, before any filter.
     tools: list[Tool] = field(default_factory=list)
+    # The next four hold the same tools. They are made once here, so that no catalog has to.
+    searchable: list[Tool] = field(default_factory=list)
+    exposed: list[Tool] = field(default_factory=list)
+    by_name: dict[str, list[Tool]] = field(default_factory=dict)
+    repeated: set[str] = field(default_factory=set)  # The published names that several of them have.
     withheld: list[Withheld] = field(default_factory=list)
     prompts: list[tuple[str, Item]] = field(default_factory=list)
     resources: list[Item] = field(default_factory=list)
@@ -75,11 +94,9 @@ def build_listing(
     upstream: str, prefix: str, settings: UpstreamSettings, raw_listing: RawListing, pins: UpstreamPins | None
 ) -> Listing:
     listing = Listing(upstream, prefix, settings.description, raw_listing)
-    # Instructions name tools, so they pass only if all are exposed. No pin could vouch for their text.
-    if "*" in settings.expose and pins is None:
-        listing.instructions = raw_listing.instructions
     for raw in dict.fromkeys(map(bytes, raw_listing.tools)):  # Pages may overlap.
         _add_tool(listing, settings, raw, pins)
+    _add_about(listing, pins)
     prompts = _items(upstream, raw_listing.prompts, "name")
     listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
     listing.resources = list(_items(upstream, raw_listing.resources, "uri"))
@@ -100,9 +117,41 @@ def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: Up
             listing.withheld.append(Withheld(name, change, pinned=True))
         else:
             tool = shape_tool(listing.upstream, listing.prefix, settings, name, fields, listing.raw.modern)
-            listing.tools.append(tool)
+            _file(listing, tool)
     except (ValueError, RecursionError) as error:
         listing.withheld.append(Withheld(name, str(error)))
+
+
+def _file(listing: Listing, tool: Tool) -> None:
+    listing.tools.append(tool)
+    if tool.name in listing.by_name:
+        listing.repeated.add(tool.name)
+    listing.by_name.setdefault(tool.name, []).append(tool)
+    if tool.exposed or tool.searchable:
+        (listing.exposed if tool.exposed else listing.searchable).append(tool)
+
+
+def _add_about(listing: Listing, pins: UpstreamPins | None) -> None:
+    """What an upstream says of itself reaches the model, so it needs a pin as a tool does."""
+    raw = listing.raw
+    if pins is not None and raw.about and (change := difference(pins.get(ABOUT, []), raw.about)):
+        # Pins made before they covered these texts are incomplete, which is no sign of tampering.
+        listing.withheld.append(Withheld("(description and instructions)", change, pinned=ABOUT in pins))
+        return
+    listing.instructions = raw.instructions
+    if listing.description:
+        return
+    # Every caller sees the description, so it must not name a tool that some may not use.
+    names = {name for name in listing.originals if not (name.isalpha() and name.islower())}
+    paragraphs = re.split(r"\n\s*(?:\n|(?=[-*#]|\d\.))", raw.instructions[:MAX_INSTRUCTIONS])
+    prose = (re.sub(r"(?m)^\s*#.*", "", paragraph) for paragraph in paragraphs)
+    sentences = [each for text in prose for each in SENTENCE_END.split(" ".join(text.split())) if each]
+    title = raw.title if raw.title.lower() != listing.upstream.lower() else ""
+    for text in (raw.description[:MAX_INSTRUCTIONS], *sentences[:1], title[:MAX_INSTRUCTIONS]):
+        if text.strip() and names.isdisjoint(NAME_IN_TEXT.findall(text)):
+            lines = textwrap.wrap(" ".join(text.split()), MAX_DESCRIPTION, max_lines=1, placeholder="…")
+            listing.description = lines[0].rstrip(".:")
+            return
 
 
 def _named(raw: bytes | Raw, key: str) -> tuple[dict[str, Any], str | None]:
@@ -126,5 +175,6 @@ def _items(upstream: str, raws: list[Raw], key: str) -> Iterator[Item]:
 
 
 def definitions(raw_listing: RawListing) -> dict[str, Json]:
-    """Each tool as the upstream defines it, which is what a pin records."""
-    return {name: parse(raw) for raw in raw_listing.tools if (name := _named(raw, "name")[1])}
+    """What pins record: each tool as the upstream defines it, and what the upstream says of itself."""
+    tools = {name: parse(raw) for raw in raw_listing.tools if (name := _named(raw, "name")[1])}
+    return {**tools, ABOUT: raw_listing.about}

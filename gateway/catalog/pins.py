@@ -13,6 +13,8 @@ from gateway.store.files import write_private
 # A tool has several accepted definitions when they differ by route value or by caller.
 UpstreamPins = dict[str, list[Json]]
 Pins = dict[str, UpstreamPins]
+# An upstream's own description and instructions are pinned under this name, which no tool can have.
+ABOUT = ""
 
 _MAX_DIFF_LINES = 2000
 _CANONICAL = msgspec.json.Encoder(decimal_format="number", order="sorted").encode

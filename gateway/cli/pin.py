@@ -4,7 +4,7 @@ import typer
 
 from gateway.app import Gateway
 from gateway.catalog.listing import definitions
-from gateway.catalog.pins import difference, pin_file, read_pins, write_pins
+from gateway.catalog.pins import ABOUT, difference, pin_file, read_pins, write_pins
 from gateway.cli import options
 from gateway.cli.local import run, try_upstreams
 from gateway.config import Config
@@ -49,7 +49,10 @@ async def _pin(config: Config, key: str | None, values: dict[str, str]) -> Json:
                 }
             else:
                 pins[instance.name] = {name: [each] for name, each in current.items()}
-            pinned[instance.name] = {"tools": len(current), "changed": len(changed)}
+            pinned[instance.name] = {
+                "tools": len(current.keys() - {ABOUT}),
+                "changed": len(changed.keys() - {ABOUT}),
+            }
     try:
         write_pins(config, pins)
     except OSError as error:

@@ -2,16 +2,19 @@
 
 import re
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
-from gateway.config.fields import Settings, Strings
+from gateway.config.fields import Settings, Strings, beside_config
 
 MIN_OUTPUT_BYTES = 256
 MAX_VALUE_LENGTH = 256
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 
 _OWN_PATHS = {"healthz", "readyz", "metrics", "console", ".well-known"}
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SEGMENT = re.compile(r"/(?:\{(\w+)(?::(.+?))?\}|([\w.~-]+))(?=/|$)", re.ASCII)
 
 
@@ -36,6 +39,22 @@ class ToolSearchSettings(Settings):
     )
     ranking: Literal["hybrid", "keyword"] = Field("hybrid", description="How search orders tools.")
     read_tools: bool = Field(False, description="Add `read_tools`, which runs read-only tools alone.")
+    model: str = Field(
+        DEFAULT_MODEL,
+        description="The sentence model of `hybrid`: a name on the Hugging Face hub, a folder, or `none`.",
+    )
+
+    @field_validator("model")
+    @classmethod
+    def _name_or_folder(cls, model: str, info: ValidationInfo) -> str:
+        """A folder becomes an absolute path, which tells it from a name."""
+        if model.lower() == "none":
+            return "none"
+        if model and (folder := beside_config(Path(model), info)).is_dir():
+            return str(folder)
+        if not _HUB_NAME.fullmatch(model):
+            raise ValueError("expected a folder that exists, a hub name like `owner/model`, or `none`")
+        return model
 
 
 class EndpointSettings(Settings):

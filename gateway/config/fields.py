@@ -40,7 +40,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _beside_config(path: Path, info: ValidationInfo) -> Path:
+def beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     return folder / os.path.expanduser(path)  # noqa: PTH111  Path's own raises for an unknown ~user.
 
@@ -75,7 +75,7 @@ _STRINGS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "s
 Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
 Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list), WithJsonSchema(_STRINGS)]
 AsTyped = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean", "null"]})]
-LocalPath = Annotated[Path, AfterValidator(_beside_config)]
+LocalPath = Annotated[Path, AfterValidator(beside_config)]
 WebUrl = Annotated[str, AfterValidator(_web_url)]
 Name = Annotated[str, AfterValidator(_name)]
 

@@ -149,8 +149,11 @@ def _leave_out(data: dict[str, Any], entry: Location) -> None:
 def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], sources: Sources) -> None:
     try:
         state_dir, key = sources.variable("TOOLWAY_STATE_DIR"), sources.variable(ADMIN_KEY_NAME)
+        model = sources.variable("TOOLWAY_SEARCH_MODEL")
     except ValueError as error:
         raise ConfigError(str(error)) from None
+    if model and isinstance(tool_search := data.setdefault("tool_search", {}), dict):
+        tool_search.setdefault("model", model)
     if isinstance(server := data.setdefault("server", {}), dict):
         server |= {name: value for name, value in flags.items() if value is not None}
         if state_dir:

@@ -57,6 +57,7 @@ async def search(runtime: Runtime, activity: Activity, query: Query) -> Json:
     """The answer of ``search_tools`` itself, and its size."""
     view = _view(runtime, _endpoint(runtime, query))
     arguments = {key: query[key] for key in ("query", "server", "offset", "detail") if key in query}
+    arguments["limit"] = str(DEFAULT_LIMIT)  # The console shows pages of whole tools.
     result = await search_tools(arguments, view, view.settings.max_output_bytes)
     text = result["content"][0]["text"].encode()
     return {"answer": Raw(text), "bytes": len(text)}

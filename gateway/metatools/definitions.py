@@ -26,8 +26,9 @@ MAX_TEXT_BYTES = 2000
 _MAX_RESULT_HINT = 500_000
 
 _SEARCH = (
-    "Find tools by what they do, or by name, and get their input schemas; then run them with "
-    f"{EXECUTE_TOOLS}. An empty query browses. Servers: "
+    f"Find tools by what they do, then run them with {EXECUTE_TOOLS}. The best come with their input "
+    "schemas, and the next ones under more; search for those by name to get theirs. "
+    "An empty query browses. Servers: "
 )
 _EXECUTE = f"""\
 Run tools found with {SEARCH_TOOLS}. Calls run in order and stop at the first error.
@@ -46,13 +47,14 @@ _SEARCH_SCHEMA = {
     "properties": {
         "query": {"type": "string"},
         "server": {"type": "string", "description": "Only this server's tools"},
-        "limit": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "default": DEFAULT_LIMIT},
+        "limit": {"type": "integer", "minimum": 1, "maximum": MAX_LIMIT},
         "offset": {"type": "integer", "minimum": 0},
         "detail": {
             "type": "string",
             "enum": ["brief", "full", "all"],
-            "description": "brief: no schemas; full (default); all: with output schemas",
+            "description": "brief: no schemas; full; all: with output schemas",
         },
+        "expand": {"type": "string", "description": "Open a shortened tool"},
     },
 }
 # `additionalProperties` has to be there, or OpenAI's strict mode leaves `arguments` with no key at all. It is
@@ -185,7 +187,7 @@ class _Input(BaseModel):
 
 
 class Search(_Input):
-    shape = "{query?, server?, limit?: 1-50, offset?, detail?: brief|full|all}"
+    shape = "{query?, server?, limit?: 1-50, offset?, detail?: brief|full|all, expand?}"
     mistaken_keys = frozenset({"q", "search", "search_query", "keyword", "keywords", "text", "term", "name"})
 
     query: str = Field("", max_length=MAX_QUERY_LENGTH)
@@ -193,6 +195,7 @@ class Search(_Input):
     limit: int = Field(DEFAULT_LIMIT, ge=1, le=MAX_LIMIT)
     offset: int = Field(0, ge=0, le=10**9)
     detail: Literal["brief", "full", "all"] = "full"
+    expand: str = Field("", max_length=MAX_QUERY_LENGTH)
 
 
 class Call(_Input):

@@ -29,7 +29,12 @@ def description_of(view: View) -> Json:
     if any(tool.app_uri for tool in view.catalog.exposed):
         capabilities["extensions"] = APPS_EXTENSION
     texts = [instructions(view.searched)] if view.has_meta_tools else []
-    texts += [listing.instructions for listing in listings if listing and listing.instructions]
+    # The instructions of an upstream behind the meta-tools come with the search that shows its tools.
+    texts += [
+        listing.instructions
+        for listing in listings
+        if listing and listing.instructions and listing.upstream not in view.searched
+    ]
     return {"capabilities": capabilities, **({"instructions": "\n\n".join(texts)} if texts else {})}
 
 

@@ -134,6 +134,10 @@ class Resolver:
             target = Target(view, tool.upstream, tool.original, tool.name, tool)
         else:
             target = await lookup.missing_tool(self._current, call)
+        if target.view.stand_ins and await target.view.start_own_instance(
+            target.upstream, lookup.CALL_PATIENCE
+        ):
+            return await self.resolve(call)
         # A reload may give a name to something else, and the user's answer was not about that.
         if before and (before.upstream, before.original) != (target.upstream, target.original):
             raise lookup.no_longer_available(call)

@@ -1,6 +1,7 @@
 """Change notifications: which lists and resources each open stream follows, and telling it of changes."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
@@ -21,6 +22,7 @@ from gateway.upstreams.instance import Instance
 
 MAX_SUBSCRIPTIONS = 256
 SUBSCRIBE_PATIENCE = 5.0
+_TURN = 0.002  # The seconds of work on listeners after which other requests get the event loop.
 
 _digests: WeakKeyDictionary[Catalog, dict[str, int]] = WeakKeyDictionary()
 
@@ -42,6 +44,8 @@ async def _subscribable(
 ) -> tuple[Instance, str]:
     view = await current.settled_view(context)
     upstream, original = await links.locate(view, context, uri)
+    if await view.start_own_instance(upstream):
+        return await _subscribable(current, links, context, uri)
     instance = view.instances[upstream]
     if not (instance.listing and object_in(instance.listing.raw.capabilities, "resources").get("subscribe")):
         raise RpcError(METHOD_NOT_FOUND, f"The server [{upstream}] offers no subscriptions.")
@@ -65,12 +69,12 @@ class Listener:
         self._held: dict[str, Subscription] = {}
         self._lock = asyncio.Lock()
         self._closed = False
-        self._instances: set[tuple[str, object]] = set()
+        self._followed: set[tuple[str, object]] = set()
         self._seen = self._read_lists()
 
     def _read_lists(self) -> dict[str, int]:
         view = self._current.runtime.views.of(self._caller.context)
-        self._instances = {(name, instance.key) for name, instance in view.instances.items() if instance.key}
+        self._followed = view.followed
         return _digest(view)
 
     @property
@@ -78,7 +82,7 @@ class Listener:
         return bool(self._wanted)
 
     def follows(self, instance: Instance) -> bool:
-        return not instance.key or (instance.name, instance.key) in self._instances
+        return (instance.name, instance.key) in self._followed
 
     def announce_changes(self) -> None:
         before, self._seen = self._seen, self._read_lists()
@@ -135,6 +139,8 @@ class Listeners:
     def __init__(self, current: Current, links: ResourceLinks) -> None:
         self._current, self._links = current, links
         self._listeners: set[Listener] = set()
+        self._stale: set[Listener] = set()
+        self._refreshing: asyncio.Task[None] | None = None
         self._tasks = Tasks()
 
     async def check_subscription(self, context: RequestContext, uri: object) -> None:
@@ -150,15 +156,27 @@ class Listeners:
             yield listener
         finally:
             self._listeners.remove(listener)
+            self._stale.discard(listener)
             listener.close()
 
     def refresh(self, changed: Instance | None = None) -> None:
         """Update the listeners that follow this instance, or all of them after a reload."""
-        for listener in [each for each in self._listeners if changed is None or each.follows(changed)]:
+        self._stale.update(each for each in self._listeners if changed is None or each.follows(changed))
+        if self._stale and (self._refreshing is None or self._refreshing.done()):
+            self._refreshing = self._tasks.spawn(self._refresh_stale())
+
+    async def _refresh_stale(self) -> None:
+        """Work in short turns. Changes that arrive meanwhile are handled together."""
+        began = time.monotonic()
+        while self._stale:
+            listener = self._stale.pop()
             with suppress(RpcError):  # Its endpoint is gone, and its stream is about to end.
                 listener.announce_changes()
                 if listener.has_subscriptions:
                     self._tasks.spawn(listener.subscribe())
+            if time.monotonic() - began > _TURN:
+                await asyncio.sleep(0)
+                began = time.monotonic()
 
     async def close(self) -> None:
         await self._tasks.cancel()

@@ -28,24 +28,15 @@ _SYNONYMS = """
     create add new make; add append insert attach; delete remove erase drop forget discard;
     clear reset wipe; update edit modify change patch set; get fetch retrieve read show view;
     list show enumerate browse; search find lookup query locate; run execute launch start invoke;
-    stop kill terminate cancel abort; send post publish notify tell; write save store; move rename;
-    copy duplicate clone fork; open navigate visit go; compare diff difference;
-    undo revert rollback restore; convert transform; check validate verify lint; click press tap;
-    type enter fill input; choose select pick; sort order; mute silence snooze; subscribe watch follow;
-    reply respond answer; approve review; switch checkout; remember memory recall memorize;
-    summary summarize overview; describe inspect details info metadata; download export; upload import;
-    login signin authenticate; buy purchase shop; book reserve;
+    send post publish notify tell; write save store; move rename; copy duplicate clone fork;
+    open navigate visit go; check validate verify lint; mute silence snooze; subscribe watch follow;
+    switch checkout; describe inspect details info metadata; download export; upload import; book reserve;
     schedule calendar appointment meeting event; directory folder; issue ticket bug; task todo;
-    image picture photo screenshot; chart graph plot diagram; page webpage website site; url link;
-    browser web; spreadsheet workbook excel sheet worksheet; presentation slides deck powerpoint;
-    document article page wiki; email mail inbox; message chat; user person people member; label tag;
-    comment note annotation; database sql; row record; column field; command shell terminal bash;
-    process program; container pod; cluster kubernetes; repository project codebase;
-    config configuration settings; error failure exception crash; incident outage;
-    alert alarm notification; metrics statistics usage; history log changelog; version revision release;
-    status state; permission access restriction; dialog popup modal; time date clock;
-    location place address; route directions; price cost quote; weather forecast; stock equity ticker;
-    transcript subtitles captions; performance slow speed latency
+    presentation slides deck powerpoint; document article page wiki; message chat; label tag;
+    comment note annotation; row record; column field; cluster kubernetes; repository project codebase;
+    incident outage; metrics statistics usage; history log changelog; status state;
+    permission access restriction; route directions; price cost quote; stock equity ticker;
+    transcript subtitles captions
 """
 
 # CJK text is read two characters at a time, so a longer word is listed by a pair that only it has.

@@ -11,9 +11,9 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gateway.search.interface import ToolText
+from gateway.search.interface import Part, Ranked, ToolText
 
 _TERM = re.compile(r"[^\W_]+")
 _WHOLE_NAME_POINTS = 8
@@ -58,7 +58,7 @@ class _Field:
 
 
 class KeywordIndex:
-    """Ranks tools by their points."""
+    """Gives tools their points for a query."""
 
     def __init__(self, entries: list[_Entry]) -> None:
         self._fields = [_Field([entry.fields[at] for entry in entries]) for at in range(len(_FIELD_POINTS))]
@@ -67,29 +67,33 @@ class KeywordIndex:
             for name in entry.names - {()}:
                 self._named[name].append(tool)
 
-    def mask(self, visible: Sequence[bool]) -> bytes:
-        return bytes(visible)
-
-    def rank(self, query: str, mask: bytes, count: int) -> list[int]:
-        terms, scores = _terms(query), [0] * len(mask)
+    def points(self, terms: tuple[str, ...], size: int) -> list[int]:
+        scores = [0] * size
         for tool in self._named.get(terms, ()):
             scores[tool] = _WHOLE_NAME_POINTS
         for term, times in Counter(terms).items():
             for field, points in zip(self._fields, _FIELD_POINTS, strict=True):
                 for tool in field.holders(term):
                     scores[tool] += points * times
-        found = [tool for tool, score in enumerate(scores) if score and mask[tool]]
-        return heapq.nlargest(count, found, key=scores.__getitem__)
+        return scores
 
 
 class KeywordRanker:
-    """Builds the segments and the index of the `keyword` ranking."""
+    """Builds and searches the indexes of the `keyword` ranking."""
 
     def prepare(self, tools: Sequence[ToolText]) -> list[_Entry]:
         return list(map(_entry, tools))
 
     def combine(self, segments: Sequence[list[_Entry]]) -> KeywordIndex:
         return KeywordIndex(list(chain.from_iterable(segments)))
+
+    def rank(self, query: str, parts: Sequence[Part], count: int, similarities: Any = None) -> Ranked:
+        terms, mask = _terms(query), b"".join(part.mask for part in parts)
+        scores = list(chain.from_iterable(index.points(terms, len(own)) for index, own in parts))
+        found = [tool for tool, score in enumerate(scores) if score and mask[tool]]
+        # A match is weak if it is worth less than having each term in the description.
+        weak = max(map(scores.__getitem__, found), default=0) < len(terms) * _FIELD_POINTS[1]
+        return Ranked(heapq.nlargest(count, found, key=scores.__getitem__), weak)
 
 
 def _entry(tool: ToolText) -> _Entry:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
-from gateway.search.model import WORD_LENGTH, Floats, directions, relatedness
 from gateway.search.segment import HybridSegment, Ints
+from gateway.search.word_vectors import WORD_LENGTH, Floats, directions, relatedness
 
 Flags = NDArray[np.bool_]
 
@@ -20,14 +20,6 @@ Flags = NDArray[np.bool_]
 _PROMINENCE = np.arange(3, 35, dtype=np.float32) ** -1.5
 SHORTEST_GUESS = 4  # letters; a shorter word is near too many others
 _TWO_TYPOS_FROM = 8  # letters
-
-
-class Visible(NamedTuple):
-    """The tools that one search may see, and how many of them have each word."""
-
-    tools: Flags
-    word_uses: Ints  # for each word, how many of those tools have it
-    stem_uses: Ints  # the same, added up over each stem's words
 
 
 class Likeness(NamedTuple):
@@ -42,16 +34,15 @@ class Lexicon:
     """The inverted index of several segments: it knows which tools have each word, and each stem."""
 
     def __init__(self, segments: Sequence[HybridSegment]) -> None:
-        vocabulary = {word.text: word for segment in segments for word in segment.vocabulary}
-        self._ids = {text: number for number, text in enumerate(vocabulary)}
-        self._directions = directions(vocabulary.values())
-        self._sorted = sorted(vocabulary)
+        words = {word.text: word for segment in segments for word in segment.vocabulary}
+        # Words are numbered in the order of their stems, so that one span of postings serves a whole stem.
+        vocabulary = sorted(words.values(), key=lambda word: word.stem)
+        self._ids = {word.text: number for number, word in enumerate(vocabulary)}
+        self._directions = directions(vocabulary)
+        self._sorted = sorted(words)
         self._buckets: dict[tuple[str, int], list[str]] = defaultdict(list)  # by initial and length
-        self._stem_ids: dict[str, int] = {}
-        for text, word in vocabulary.items():
+        for text in words:
             self._buckets[text[:1], len(text)].append(text)
-            self._stem_ids.setdefault(word.stem, len(self._stem_ids))
-        stem_of_word = np.array([self._stem_ids[word.stem] for word in vocabulary.values()], np.int32)
 
         # By tool
         renumbered = [
@@ -64,37 +55,51 @@ class Lexicon:
         self._in_name = np.concatenate([segment.in_name for segment in segments])
         self._tool_starts = np.append(0, np.cumsum(self._sizes))
 
-        # By stem
-        stems = stem_of_word[self._word_ids]
-        order = np.argsort(stems)
+        # By word and by stem
+        order = np.argsort(self._word_ids)
         self._posted_tools = np.repeat(np.arange(len(self._sizes), dtype=np.int32), self._sizes)[order]
         self._posted_impacts = self._impacts[order]
-        self._stem_starts = [0, *np.cumsum(np.bincount(stems)).tolist()]
+        starts = self._word_starts = [0, *np.cumsum(np.bincount(self._word_ids)).tolist()]
+        self._stem_spans: dict[str, slice] = {}
+        for number, word in enumerate(vocabulary):
+            start = self._stem_spans[word.stem].start if word.stem in self._stem_spans else starts[number]
+            self._stem_spans[word.stem] = slice(start, starts[number + 1])
 
-    def visible(self, tools: Flags) -> Visible:
-        word_uses = np.bincount(self._word_ids[tools.repeat(self._sizes)], minlength=len(self._ids))
-        stem_uses = np.add.reduceat(tools.take(self._posted_tools), self._stem_starts[:-1], dtype=np.int32)
-        return Visible(tools, word_uses.astype(np.int32), stem_uses)
+    def word_uses(self, text: str, visible: Flags) -> int:
+        """How many of the visible tools have this word."""
+        if (number := self._ids.get(text)) is None:
+            return 0
+        return self._uses(slice(self._word_starts[number], self._word_starts[number + 1]), visible)
 
-    def word_uses(self, text: str, visible: Visible) -> int:
-        return visible.word_uses.item(self._ids[text]) if text in self._ids else 0
+    def stem_uses(self, stem: str, visible: Flags) -> int:
+        """The same, added up over the words with this stem."""
+        return self._uses(self._stem_spans[stem], visible) if stem in self._stem_spans else 0
 
-    def stem_uses(self, stem: str, visible: Visible) -> int:
-        return visible.stem_uses.item(self._stem_ids[stem]) if stem in self._stem_ids else 0
+    def _uses(self, span: slice, visible: Flags) -> int:
+        return int(np.count_nonzero(visible.take(self._posted_tools[span])))
 
-    def completions(self, start: str, visible: Visible) -> list[str]:
-        first, end = bisect_left(self._sorted, start), bisect_left(self._sorted, start + "\U0010ffff")
-        return [text for text in self._sorted[first:end] if self.word_uses(text, visible)]
+    def starting_with(self, start: str) -> list[str]:
+        return self._sorted[
+            bisect_left(self._sorted, start) : bisect_left(self._sorted, start + "\U0010ffff")
+        ]
+
+    def near(self, text: str) -> dict[str, int]:
+        """The words within a typo or two that start with one of the text's first two letters, by distance."""
+        edits = 1 + (len(text) >= _TWO_TYPOS_FROM)
+        lengths = range(max(len(text) - edits, SHORTEST_GUESS), len(text) + edits + 1)
+        among = list(chain(*(self._buckets.get(bucket, ()) for bucket in product({*text[:2]}, lengths))))
+        found = process.extract(text, among, scorer=OSA.distance, score_cutoff=edits, limit=None)
+        return {known: distance for known, distance, _ in found}
 
     def impacts(self, rows: list[dict[str, float]]) -> Floats:
         """For each row of stems with their shares, and each tool: the best share of a stem's impact there."""
-        tools, starts = len(self._sizes), self._stem_starts
+        tools = len(self._sizes)
         found = np.zeros(len(rows) * tools, np.float32)
         wanted = [
-            (slice(starts[number], starts[number + 1]), at, share)
+            (self._stem_spans[stem], at, share)
             for at, row in enumerate(rows)
             for stem, share in row.items()
-            if (number := self._stem_ids.get(stem)) is not None
+            if stem in self._stem_spans
         ]
         if wanted:
             spans, row_numbers, shares = zip(*wanted, strict=True)
@@ -104,19 +109,6 @@ class Lexicon:
             impacts = np.concatenate([self._posted_impacts[span] for span in spans])
             np.maximum.at(found, places, impacts * np.array(shares, np.float32).repeat(sizes))
         return found.reshape(len(rows), tools)
-
-    def correction(self, text: str, visible: Visible) -> str | None:
-        """The nearest word that starts with one of the text's first two letters; on a tie, the most used."""
-        edits = 1 + (len(text) >= _TWO_TYPOS_FROM)
-        lengths = range(max(len(text) - edits, SHORTEST_GUESS), len(text) + edits + 1)
-        among = list(chain(*(self._buckets.get(bucket, ()) for bucket in product({*text[:2]}, lengths))))
-        near = process.extract(text, among, scorer=OSA.distance, score_cutoff=edits, limit=None)
-        ranked = [
-            (distance, -uses, known)
-            for known, distance, _ in near
-            if (uses := self.word_uses(known, visible))
-        ]
-        return min(ranked)[2] if ranked else None
 
     def likeness(self, tools: NDArray[np.intp], wanted: Floats) -> Likeness:
         """How like the wanted directions these tools' words are."""
@@ -134,6 +126,38 @@ class Lexicon:
             coverage=(matched * prominence).sum(axis=0) / prominence.sum(axis=0),
             name=(matched * in_name).sum(axis=0) / np.maximum(in_name.sum(axis=0), len(wanted)),
         )
+
+
+class VisibleWords:
+    """The words of the tools that one search may see, across the lexicons of its parts."""
+
+    def __init__(self, parts: Sequence[tuple[Lexicon, Flags]]) -> None:
+        self._parts = parts
+        self.tools = sum(int(np.count_nonzero(visible)) for _, visible in parts)
+
+    def word_uses(self, text: str) -> int:
+        return sum(lexicon.word_uses(text, visible) for lexicon, visible in self._parts)
+
+    def stem_uses(self, stem: str) -> int:
+        return sum(lexicon.stem_uses(stem, visible) for lexicon, visible in self._parts)
+
+    def completions(self, start: str) -> list[str]:
+        return [
+            text
+            for lexicon, _ in self._parts
+            for text in lexicon.starting_with(start)
+            if self.word_uses(text)
+        ]
+
+    def correction(self, text: str) -> str | None:
+        """The nearest word; on a tie, the most used."""
+        ranked = [
+            (distance, -uses, known)
+            for lexicon, _ in self._parts
+            for known, distance in lexicon.near(text).items()
+            if (uses := self.word_uses(known))
+        ]
+        return min(ranked)[2] if ranked else None
 
 
 def _distinct(ids: Ints, limit: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

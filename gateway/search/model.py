@@ -1,130 +1,147 @@
-"""What a word means, by the static token embeddings in the `wordllama` wheel.
+"""The life of a sentence model: it is fetched, loaded, and given each listing's tools, in the background."""
 
-Its two files are read directly. Importing `wordllama` would add a root log handler, and loading its
-vocabulary into `tokenizers` takes 35 MB, a quarter of the gateway's memory, to split single words.
-"""
-
-import functools
-import math
-from collections.abc import Iterable
-from importlib.metadata import distribution
-from itertools import chain, pairwise
+import asyncio
+import os
+import sys
+import time
+import weakref
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
-import numpy as np
-from numpy.typing import NDArray
+import structlog
 
-from gateway.search.text import stem
+from gateway.catalog.listing import Listing
+from gateway.search.download import TOKENIZER, WEIGHTS, files_in, hashes, is_complete
+from gateway.search.interface import ToolText
+from gateway.tasks import Tasks
 
-WIDTH = 256
-# Vectors have these lengths and hold whole numbers, whose products float32 sums without rounding.
-# So a tool's score does not depend on where its row lies, and equal tools tie.
-WORD_LENGTH = 256
-TEXT_LENGTH = 2048
-UNRELATED = 0.1  # the cosine up to which two vectors have nothing in common
-_WORD_START = "▁"
-_SHORTEST_PART = 3
-_LETTERS_A_TOKEN = 2.7  # Rare words have about three, and random letters two.
+if TYPE_CHECKING:
+    from gateway.search.sentences import VectorFile
 
-Floats = NDArray[np.float32]
+log = structlog.get_logger()
 
-
-class Word(msgspec.Struct, frozen=True, gc=False):
-    """One word, with its meaning as a direction and a weight."""
-
-    text: str
-    stem: str
-    direction: bytes  # WIDTH signed bytes
-    weight: float  # how much it says: about 6 for "get", and 24 for "screenshot"
-    is_gibberish: bool  # The model can only spell it out, so its direction is chance.
+PATIENCE = 3.0  # How long after a listing's embedding began a search still waits for it.
+FIRST_RETRY, LAST_RETRY = 300.0, 86_400.0
+_BATCH = 32  # tools; listings take turns, so that a large one does not hold up a small one
 
 
-@functools.cache
-def _path(name: str) -> Path:
-    return Path(str(distribution("wordllama").locate_file(f"wordllama/{name}")))
+class _Embedding(NamedTuple):
+    """The work on one listing. Its result is the tools' vectors, or None if the model cannot be used."""
+
+    task: asyncio.Task[Any]
+    deadline: float
 
 
-@functools.cache
-def _token_ids() -> dict[str, int]:
-    text = _path("tokenizers/l2_supercat_tokenizer_config.json").read_bytes()
-    members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # Leaves the large merge table unparsed.
-    return msgspec.json.decode(members(members(text)["model"])["vocab"], type=dict[str, int])
+class SentenceModel:
+    """Owns one model, and the vectors of the listings that are searched with it.
 
-
-@functools.cache
-def _table() -> NDArray[np.float16]:
-    # The file is a short header and then the one table.
-    numbers = np.memmap(_path("weights/l2_supercat_256.safetensors"), np.float16, "r")
-    return np.asarray(numbers[-len(_token_ids()) * WIDTH :]).reshape(-1, WIDTH)
-
-
-def _whole(*texts: str) -> list[int]:
-    """The tokens of those texts that have one to themselves."""
-    ids = _token_ids()
-    return [ids[token] for text in dict.fromkeys(texts) if (token := _WORD_START + text) in ids]
-
-
-def _pieces(text: str) -> list[int]:
-    """Byte-pair encoding: keep joining the two neighbours that make the earliest token.
-
-    A character outside the vocabulary is left out, since its bytes would carry no meaning.
+    Search never depends on it. While the model is being fetched, when it cannot be loaded, and while a tool
+    that a search may see still lacks its vector, `similarities` is None and the ranker does without.
     """
-    ids = _token_ids()
-    pieces = [_WORD_START, *text]
-    none = len(ids)
-    joins = [ids.get(a + b, none) for a, b in pairwise(pieces)]
-    while (earliest := min(joins, default=none)) != none:
-        at = joins.index(earliest)
-        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
-        changed = slice(max(at - 1, 0), at + 2)
-        joins[changed] = [ids.get(a + b, none) for a, b in pairwise(pieces[changed])]
-    return [ids[piece] for piece in pieces if piece in ids and piece != _WORD_START]
+
+    def __init__(self, source: str, state_dir: Path) -> None:
+        """`source` is a name on the Hugging Face hub, or an absolute path. Work starts with `add`."""
+        self._source, self._state_dir = source, state_dir
+        self._tasks = Tasks()
+        self._loading: asyncio.Task[VectorFile | None] | None = None
+        self._downloading = asyncio.Event()
+        self._embeddings: weakref.WeakKeyDictionary[Listing, _Embedding] = weakref.WeakKeyDictionary()
+        self._turn = asyncio.Lock()  # One thread at a time leaves the other cores to calls.
+
+    def add(self, listings: Sequence[Listing]) -> None:
+        """Start to embed those that are new."""
+        for listing in listings:
+            if listing not in self._embeddings:
+                task = self._tasks.spawn(self._embed(weakref.ref(listing)))
+                self._embeddings[listing] = _Embedding(task, time.monotonic() + PATIENCE)
+
+    async def wait(self, listings: Sequence[Listing]) -> None:
+        """Wait briefly for these listings' vectors, but never for a download."""
+        self.add(listings)
+        for task, deadline in [self._embeddings[listing] for listing in listings]:
+            if not task.done() and (seconds := deadline - time.monotonic()) > 0:
+                download = self._tasks.spawn(self._downloading.wait())
+                try:
+                    await asyncio.wait([task, download], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    download.cancel()
+
+    def similarities(self, query: str, groups: Sequence[Listing | int]) -> Any:
+        """A score for each searchable tool of the listings. A number stands for that many hidden tools."""
+        vectors = [each if isinstance(each, int) else _result(self._embeddings[each].task) for each in groups]
+        if (file := _result(self._loading)) is None or any(each is None for each in vectors):
+            return None
+        return file.encoder.similarities(query, vectors)
+
+    async def _embed(self, listing: "weakref.ref[Listing]") -> Any:
+        """It holds the listing weakly, and gives up when that has been replaced."""
+        self._loading = self._loading or self._tasks.spawn(self._load())
+        if (file := await asyncio.shield(self._loading)) is None:
+            return None
+        batches: list[Any] = []
+        while (current := listing()) and (tools := current.searchable[len(batches) * _BATCH :][:_BATCH]):
+            texts = [ToolText.of(current, tool) for tool in tools]
+            del current
+            async with self._turn:
+                batches.append(await asyncio.to_thread(file.vectors, texts))
+        return file.joined(batches) if current else None
+
+    async def _load(self) -> "VectorFile | None":
+        folder = Path(self._source) if Path(self._source).is_absolute() else await self._fetched(self._source)
+        try:
+            file = await asyncio.to_thread(_open, folder, self._state_dir / "vectors.sqlite")
+        except Exception as error:  # noqa: BLE001  The libraries raise plain exceptions for a bad file.
+            log.warning("search.model_unavailable", model=self._source, reason=str(error)[:500])
+            return None
+        log.info("search.model_ready", model=self._source)
+        return file
+
+    async def _fetched(self, name: str) -> Path:
+        folder, pause = self._state_dir / "models" / name.replace("/", "--"), FIRST_RETRY
+        if not await asyncio.to_thread(is_complete, folder, name):
+            self._downloading.set()
+            log.info("search.model_downloading", model=name, folder=str(folder))
+            while reason := await self._download(folder, name):
+                log.warning("search.model_unavailable", model=name, reason=reason, retry_in=pause)
+                await asyncio.sleep(pause)
+                pause = min(pause * 2, LAST_RETRY)
+            self._downloading.clear()
+        return folder
+
+    async def _download(self, folder: Path, name: str) -> str:
+        """Returns why it failed, if it did."""
+        try:
+            self._state_dir.mkdir(0o700, parents=True, exist_ok=True)
+            child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "gateway.search.download", folder, name),
+                env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.DEVNULL,
+                stderr=asyncio.subprocess.PIPE,
+            )
+        except OSError as error:
+            return str(error)
+        try:
+            _, said = await child.communicate()
+        finally:
+            if child.returncode is None:
+                child.kill()
+                await child.communicate()
+        last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:500]
+        return (last_line or "the download was ended") if child.returncode else ""
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
 
 
-def is_common(text: str) -> bool:
-    return bool(_whole(text, text.title(), stem(text)))
+def _open(folder: Path, vectors: Path) -> "VectorFile":
+    if not (files := files_in(folder)):
+        raise ValueError(f"the folder must hold {TOKENIZER} and one of {', '.join(WEIGHTS)}")
+    from gateway.search.sentences import Encoder, VectorFile
+
+    return VectorFile(vectors, Encoder(files[0], files[1], identity="".join(hashes(files))))
 
 
-@functools.lru_cache(maxsize=4096)
-def parts(text: str, most: int = 3) -> tuple[str, ...]:
-    """`heapsnapshot` is `heap` and `snapshot`. Empty unless the text is made of common words."""
-    if _whole(text):
-        return (text,)
-    for cut in range(len(text) - _SHORTEST_PART, _SHORTEST_PART - 1, -1):
-        if most > 1 and _whole(text[:cut]) and (rest := parts(text[cut:], most - 1)):
-            return (text[:cut], *rest)
-    return ()
-
-
-@functools.lru_cache(maxsize=32768)
-def word(text: str) -> Word:
-    """The model knows some words only as `Tokyo` or `SQL`, so the cases with the fewest tokens count."""
-    forms = [[token] for token in _whole(text, text.title(), text.upper())]
-    forms = forms or [_pieces(text), _pieces(text.title())]
-    fewest = min(map(len, forms))
-    forms = [form for form in forms if len(form) == fewest]
-    # Half of its meaning is its stem's, which brings "commits" and "committing" together.
-    of_stem = _whole(root := stem(text)) * len(forms)
-    rows = _table().take([*chain(*forms), *of_stem], axis=0)
-    vector = rows.sum(axis=0, dtype=np.float32) / (len(forms) + len(of_stem))
-    weight = math.sqrt(vector @ vector)
-    direction = np.rint(vector * (WORD_LENGTH / (weight or 1))).astype(np.int8)
-    is_gibberish = fewest > 1 and len(text.encode()) < _LETTERS_A_TOKEN * fewest
-    return Word(text, root, direction.tobytes(), weight, is_gibberish)
-
-
-def directions(words: Iterable[Word]) -> NDArray[np.int8]:
-    return np.frombuffer(b"".join([word.direction for word in words]), np.int8).reshape(-1, WIDTH)
-
-
-def scaled(vectors: Floats, length: int) -> Floats:
-    lengths = np.sqrt((vectors * vectors).sum(axis=-1, keepdims=True))
-    whole: Floats = np.rint(vectors * (length / (lengths + 1e-9)))
-    return whole
-
-
-def relatedness(cosines: Floats) -> Floats:
-    """From 0 to 1."""
-    related: Floats = np.maximum(cosines - UNRELATED, 0) / (1 - UNRELATED)
-    return related
+def _result(task: asyncio.Task[Any] | None) -> Any:
+    return task.result() if task and task.done() and not task.cancelled() and not task.exception() else None

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from gateway.search.glossary import long_form
 from gateway.search.interface import ToolText
-from gateway.search.model import TEXT_LENGTH, Floats, Word, directions, parts, scaled, word
 from gateway.search.text import schema_text, words
+from gateway.search.word_vectors import TEXT_LENGTH, Floats, Word, directions, parts, scaled, word
 
 Ints = NDArray[np.int32]
 

@@ -15,6 +15,7 @@ from gateway.tasks import Tasks
 from gateway.upstreams.backend import at_capacity
 from gateway.upstreams.filling import filled, values_for
 from gateway.upstreams.instance import Instance, ResetTracker, Upstream
+from gateway.upstreams.stand_in import StandIns, can_have_stand_in
 
 log = structlog.get_logger()
 
@@ -39,6 +40,7 @@ class Pool:
         self._resets: dict[str, ResetTracker] = {}
         self._replaced: set[Instance] = set()  # A reload replaced these, but they still have calls running.
         self._listing_owners: set[str] = set()
+        self._stand_ins = StandIns(state_dir)
         self._publishing = asyncio.Lock()  # Several threads at once would only starve the event loop.
         self._tasks = Tasks()
         self._sweeper = self._tasks.spawn(self._sweep_forever())
@@ -84,6 +86,23 @@ class Pool:
         owner = context.identity.id if upstream.isolated else ""
         return self._instances[name].get(key) or self._start(upstream, key, owner)
 
+    def instance_to_list(self, name: str, context: RequestContext) -> Instance:
+        """Like ``instance``, but a stand-in may answer for a caller whose own process has not started."""
+        upstream, key = self._upstreams[name], self.key_of(name, context)
+        if key not in self._instances[name] and can_have_stand_in(upstream.settings):
+            own_key = (self._stand_ins.folder,)
+            stand_in = self._instances[name].get(own_key) or self._start(upstream, own_key, "")
+            listing = stand_in.listing
+            if self._stand_ins.is_true_for(key[0], listing) if listing else not stand_in.failure:
+                return stand_in
+        return self.instance(name, context)
+
+    def shared_instances(self) -> list[Instance]:
+        return [instances[()] for instances in self._instances.values() if () in instances]
+
+    def is_stand_in(self, instance: Instance) -> bool:
+        return instance.key == (self._stand_ins.folder,)
+
     def instances(self, name: str | None = None) -> Iterator[Instance]:
         for instances in self._instances.values() if name is None else [self._instances[name]]:
             yield from instances.values()
@@ -94,10 +113,11 @@ class Pool:
 
     def _start(self, upstream: Upstream, key: Key, owner: str) -> Instance:
         instances, spare = self._instances[upstream.name], None
-        if len(instances) >= upstream.settings.capacity:
-            expendable = (each for each in instances.values() if each.expendable)
+        counted = [each for each in instances.values() if not self.is_stand_in(each)]
+        if len(counted) >= upstream.settings.capacity and key != (self._stand_ins.folder,):
+            expendable = (each for each in counted if each.expendable)
             if (spare := min(expendable, key=lambda each: each.last_used, default=None)) is None:
-                last_uses = (each.last_used for each in instances.values() if not each.calls)
+                last_uses = (each.last_used for each in counted if not each.calls)
                 raise at_capacity(upstream.name, upstream.settings, last_uses)
         settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
         instances[key] = Instance(
@@ -115,6 +135,9 @@ class Pool:
         return instances[key]
 
     def _changed(self, instance: Instance) -> None:
+        upstream = self._upstreams.get(instance.name)
+        if upstream and can_have_stand_in(upstream.settings) and instance.listing and not instance.closed:
+            self._stand_ins.note_own(instance.key[0], instance.listing)
         if instance.isolates_callers:
             self._listing_owners = {owner for each in self.instances() for owner in each.own_listings}
         self._on_change(instance)

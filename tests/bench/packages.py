@@ -6,6 +6,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from gateway.config.endpoint import DEFAULT_MODEL
+from gateway.search.download import is_complete
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolway-bench"
 NPM_FLAGS = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
 UV = [sys.executable, "-m", "uv", "--quiet"]
@@ -43,6 +46,20 @@ class Package:
         for step in steps:
             subprocess.run(step, check=True, stdout=sys.__stderr__)
         done.touch()
+
+
+def sentence_model():
+    """The folder of Toolway's default model, which is fetched on first use."""
+    folder = CACHE / "sentence-model"
+    if not is_complete(folder, DEFAULT_MODEL):
+        command = [sys.executable, "-m", "gateway.search.download", folder]
+        subprocess.run(command, check=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+    return folder
+
+
+def use_sentence_model():
+    """Give the default model to every Toolway that this process starts, unless the user chose another."""
+    os.environ["TOOLWAY_SEARCH_MODEL"] = os.environ.get("TOOLWAY_SEARCH_MODEL") or str(sentence_model())
 
 
 MCP_HUB = Package("npm", "mcp-hub", "4.2.1")

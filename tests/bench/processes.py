@@ -21,7 +21,10 @@ def free_port():
 
 
 def bare_environment(home):
-    return {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **QUIET}
+    model = {
+        "TOOLWAY_SEARCH_MODEL": os.environ.get("TOOLWAY_SEARCH_MODEL", "none")
+    }  # See `use_sentence_model`.
+    return {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **QUIET, **model}
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def test_keyword_ranks_by_exact_name_then_name_description_and_schema(rig):
     expected = ["stock", "restock", "in_description", "also_in_description", "in_schema"]
     assert rig.found("STOCK") == [f"up__{name}" for name in expected]
     assert rig.found("up stock")[0] == "up__stock"
-    assert rig.search("xylophone") == {"ok": True, "tools": [], "hasMore": False}
+    assert rig.found("xylophone") == []
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_annotations_appear_only_when_there_are_some(rig):
 
 @pytest.mark.parametrize("query", ["", " *? "])
 def test_a_query_without_terms_browses_ten_at_a_time(rig, query):
-    pages = [rig.search(query, offset=offset) for offset in (0, 10, 20, 30)]
+    pages = [rig.search(query, offset=offset, detail="full") for offset in (0, 10, 20, 30)]
     assert [each["name"] for page in pages for each in page["tools"]] == NAMES
     assert [page["hasMore"] for page in pages] == [True, True, False, False]
 
@@ -73,17 +73,19 @@ def test_big_schemas_are_cut_between_tools_and_brief_shows_them_all(rig):
     assert len(rig.found("big", limit=15, detail="brief")) == 15
 
 
-def test_a_first_tool_that_does_not_fit_is_named(rig):
-    assert rig.search("big", room=256)["error"] == {
-        "kind": "OutputLimitExceeded",
-        "message": 'The tool output exceeded 256 bytes. Tool [up__big_0] does not fit. Try detail "brief".',
-    }
+@pytest.mark.parametrize("arguments", [{}, {"limit": 3}, {"detail": "all"}])
+def test_a_first_tool_that_does_not_fit_is_shortened(rig, arguments):
+    answer = rig.search("big", room=256, **arguments)
+    assert [(each["name"], "expand" in each["shortened"]) for each in answer["tools"]] == [
+        ("up__big_0", True)
+    ]
+    assert answer["hasMore"]
 
 
 @seeded(25)
 @given(st.integers(256, 900), st.integers(0, 4))
 def test_at_any_limit_the_answer_holds_as_many_tools_as_fit(rig, room, offset):
-    answer = rig.search(room=room, offset=offset)
+    answer = rig.search(room=room, offset=offset, limit=10)
     shown = len(answer["tools"])
     assert [each["name"] for each in answer["tools"]] == NAMES[offset : offset + shown]
     assert answer["hasMore"]

@@ -1,10 +1,11 @@
 """A small catalog, and searches on it through the rankers' interface."""
 
 import json
+import math
 from itertools import groupby
 
 from gateway.search.cache import ranker
-from gateway.search.interface import ToolText
+from gateway.search.interface import Part, ToolText
 
 
 def tool(name, description="", schema=None, *, title="", about=""):
@@ -48,12 +49,21 @@ TOOLS = [
 
 
 class Search:
-    def __init__(self, tools, ranking="hybrid"):
-        chosen = ranker(ranking)
+    """`indexes` is how many the servers are divided among, as if some belonged to one caller."""
+
+    def __init__(self, tools, ranking="hybrid", indexes=1):
+        self.ranker, self.names = ranker(ranking), [each.name for each in tools]
         servers = [list(own) for _, own in groupby(tools, lambda each: each.server)]
-        self.names = [each.name for each in tools]
-        self.index = chosen.combine([chosen.prepare(own) for own in servers])
+        size = math.ceil(len(servers) / indexes) or 1
+        groups = [servers[at : at + size] for at in range(0, len(servers), size)]
+        self.indexes = [(self.ranker.combine(list(map(self.ranker.prepare, each))), each) for each in groups]
+
+    def rank(self, query, count=10, hidden=()):
+        parts = [
+            Part(index, bytes(each.name not in hidden for own in servers for each in own))
+            for index, servers in self.indexes
+        ]
+        return self.ranker.rank(query, parts, count)
 
     def __call__(self, query, count=10, hidden=()):
-        mask = self.index.mask([name not in hidden for name in self.names])
-        return [self.names[at] for at in self.index.rank(query, mask, count)]
+        return [self.names[at] for at in self.rank(query, count, hidden).positions]

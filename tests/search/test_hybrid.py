@@ -2,7 +2,6 @@
 
 import pytest
 
-from gateway.search.cache import ranker
 from tests.search.catalog import TOOLS, Search, takes, tool
 
 
@@ -163,14 +162,20 @@ def test_any_schema_is_searchable_by_its_start(schema):
 
 
 @pytest.mark.parametrize("ranking", ["hybrid", "keyword"])
-def test_upstreams_without_tools_and_tools_without_words(ranking):
-    chosen = ranker(ranking)
-    for segments in [], [chosen.prepare([])]:
-        index = chosen.combine(segments)
-        assert index.rank("file", index.mask([]), 5) == []
-    index = chosen.combine([chosen.prepare(own) for own in ([], [tool("__")], [], TOOLS[:1])])
-    assert index.rank("file", index.mask([True, True]), 5) == [1]
-    assert index.rank("file", index.mask([False, False]), 5) == []
+def test_no_tools_and_tools_without_words(ranking):
+    assert Search([], ranking)("file") == []
+    search = Search([tool("__"), TOOLS[0]], ranking)
+    assert search("file") == ["files__read_file"]
+    assert search("file", hidden=search.names) == []
+
+
+@pytest.mark.parametrize("ranking", ["hybrid", "keyword"])
+def test_a_match_is_weak_when_no_tool_does_the_job(ranking):
+    search = Search(TOOLS, ranking)
+    for query in "book flights Lisbon", "invoice reminder emails", "xyzzy":
+        assert search.rank(query).weak
+    for query in "read file", "take_screenshot", "delete branch":
+        assert not search.rank(query).weak
 
 
 def test_a_long_query_is_not_corrected(search):

@@ -37,6 +37,17 @@ def test_hidden_tools_change_nothing(ranking, search, queries, hidden):
         assert search(query, 100, {each.name for each in hidden}) == alone(query, 100)
 
 
+@pytest.fixture(scope="module")
+def divided(ranking):
+    return Search(MANY, ranking, indexes=3)
+
+
+@quick
+@given(query=QUERIES, hidden=st.sets(st.sampled_from([each.name for each in MANY])))
+def test_several_indexes_answer_as_one(search, divided, query, hidden):
+    assert divided.rank(query, 100, hidden) == search.rank(query, 100, hidden)
+
+
 def test_a_hidden_tool_does_not_stop_a_typo_from_being_corrected():
     search = Search([*TOOLS, tool("secret__screnshot")])
     assert search("screnshot", hidden={"secret__screnshot"})[0] == "browser__take_screenshot"
@@ -60,10 +71,10 @@ import sys
 from gateway.search import nearest_names
 from gateway.search.cache import IndexCache, ranker
 IndexCache("hybrid")
-ranker("keyword").combine([])
+ranker("keyword").rank("a", [], 1)
 nearest_names("a", ["b"])
 assert "numpy" not in sys.modules
-ranker("hybrid").combine([])
-assert "numpy" in sys.modules and "wordllama" not in sys.modules
+ranker("hybrid").rank("a", [], 1)
+assert "numpy" in sys.modules and not {"wordllama", "onnxruntime", "huggingface_hub"} & {*sys.modules}
 """
     subprocess.run([sys.executable, "-c", script], check=True)

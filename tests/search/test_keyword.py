@@ -41,8 +41,7 @@ def test_it_follows_the_documented_rule(query, texts):
     tools = [tool(f"a__{name}", description, schema.encode()) for name, description, schema in texts]
     points = [by_the_rule(query, each) for each in tools]
     expected = sorted((at for at in range(len(tools)) if points[at]), key=lambda at: -points[at])
-    index = Search(tools, "keyword").index
-    assert index.rank(query, index.mask([True] * len(tools)), 10) == expected
+    assert Search(tools, "keyword").rank(query).positions == expected
 
 
 @pytest.mark.parametrize(

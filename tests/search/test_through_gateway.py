@@ -6,12 +6,12 @@ import threading
 import pytest
 from msgspec import Raw
 
-from gateway.catalog.catalog import Catalog
+from gateway.catalog.catalog import Catalog, Visibility
 from gateway.catalog.listing import RawListing, build_listing
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import encode
 from gateway.search import hybrid
-from gateway.search.cache import IndexCache
+from gateway.search.cache import EndpointSearch, IndexCache
 from tests.support.mock import TOOLS, tool
 from tests.support.running import eventually
 
@@ -40,7 +40,7 @@ async def test_obvious_tools_are_found_and_nonsense_finds_none(start):
     firsts = {"read_file": "read_file", "screenshots": "take_screenshot", "天気": "tenki", "log": "tail"}
     for query, name in firsts.items():
         assert await client.found(query, limit=1) == [f"files__{name}"]
-    assert await client.search("xyzzy plugh") == {"ok": True, "tools": [], "hasMore": False}
+    assert await client.found("xyzzy plugh") == []
 
 
 async def test_a_change_embeds_only_its_own_upstream_again(start, monkeypatch):
@@ -80,14 +80,15 @@ async def test_a_cancelled_search_does_not_start_a_second_build(monkeypatch):
     monkeypatch.setattr(hybrid, "prepare", lambda own: (builds.append(own), allowed.wait(), prepare(own))[2])
     raw = RawListing(False, {}, "", [Raw(encode(each)) for each in FILES], [], [], [])
     listing = build_listing("files", "files", UpstreamSettings(command="files"), raw, None)
-    catalog, cache = Catalog([listing], lambda tool: True, lambda *names: True), IndexCache("hybrid")
+    catalog = Catalog([listing], Visibility(lambda tool: True, lambda *names: True))
+    search = EndpointSearch(IndexCache("hybrid"), None)
     try:
-        first = asyncio.create_task(cache.index_of(catalog))
+        first = asyncio.create_task(search.find(catalog, [listing], "tail", "", 1))
         await eventually(lambda: builds)
         first.cancel()
-        second = asyncio.create_task(cache.index_of(catalog))
+        second = asyncio.create_task(search.find(catalog, [listing], "tail", "", 1))
         await asyncio.wait([first, second], timeout=0.1)
     finally:
         allowed.set()
-    assert (await second).rank(catalog, "tail", "", 1)[0].name == "files__tail"
+    assert (await second).tools[0].name == "files__tail"
     assert len(builds) == 1

@@ -20,6 +20,7 @@ from gateway.telemetry.logs import configure_logs
 from tests.support.client import MODERN, Client
 
 TOOLWAY = [sys.executable, "-m", "gateway"]
+NO_MODEL = {"TOOLWAY_SEARCH_MODEL": "none"}  # A test that wants a sentence model names it in its config.
 
 
 def write_config(folder, config):
@@ -73,7 +74,7 @@ async def in_process(folder, config, http, environ=None):
         port = listening.getsockname()[1]
 
         def load():
-            return load_config(path, port=port, environ=environ or {})
+            return load_config(path, port=port, environ=NO_MODEL | (environ or {}))
 
         configure_logs(load().telemetry.log_level, "json")
         async with Gateway(load()) as gateway, gateway.serving_http(listening):
@@ -81,9 +82,8 @@ async def in_process(folder, config, http, environ=None):
 
 
 def environment(extra=None):
-    return {name: value for name, value in os.environ.items() if not name.startswith("TOOLWAY_")} | (
-        extra or {}
-    )
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOOLWAY_")}
+    return inherited | NO_MODEL | (extra or {})
 
 
 @dataclass

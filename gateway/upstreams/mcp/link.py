@@ -15,7 +15,15 @@ from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, MalformedJson, decode_leniently, decoder, deeper_than, value_of
 from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError
 from gateway.protocol.framing import Oversized
-from gateway.protocol.messages import LOG_LEVELS, MAX_DEPTH, MESSAGE, Message, RequestId, object_in
+from gateway.protocol.messages import (
+    LOG_LEVELS,
+    MAX_DEPTH,
+    MESSAGE,
+    SERVER_INFO_KEY,
+    Message,
+    RequestId,
+    object_in,
+)
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import Host
@@ -49,6 +57,7 @@ class Link:
         self.host, self._on_change = host, on_change
         self.version = self.instructions = ""
         self.modern = False
+        self.server_info: dict[str, str] = {}
         self.capabilities: Json = {}
         self.shared = False  # Whether other replicas use the same session.
         self.silent = False  # A call timed out, and no message has come since.
@@ -88,6 +97,8 @@ class Link:
         self.capabilities = object_in(greeting, "capabilities")
         instructions = value_of(greeting.get("instructions"))
         self.instructions = instructions if isinstance(instructions, str) else ""
+        info = object_in(greeting, "serverInfo") or object_in(object_in(greeting, "_meta"), SERVER_INFO_KEY)
+        self.server_info = {key: info[key] for key in ("title", "description") if type(info.get(key)) is str}
 
     def share(self, session: str | None) -> None:
         """Use a session together with other replicas, or with None, stop using it."""

@@ -52,6 +52,7 @@ class SharedSession:
             "version": link.version,
             "capabilities": link.capabilities,
             "instructions": link.instructions,
+            "serverInfo": link.server_info,
         }
         record = encode({"session": link.transport.session, **agreed})
         await self._store.put(self._key, record, self._host.settings.idle_timeout)
