@@ -34,6 +34,9 @@ class RawListing:
     templates: list[Raw]
     description: str = ""
     title: str = ""
+    tags: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By tool, for `include` and `exclude`.
+    skipped: dict[str, str] = field(default_factory=dict)  # Why each of these could not be made a tool.
+    note: str = ""  # What `toolway check` tells the operator about the upstream.
 
     @property
     def about(self) -> dict[str, str]:
@@ -44,6 +47,18 @@ class RawListing:
     @property
     def lists(self) -> tuple[list[Raw], ...]:
         return self.tools, self.prompts, self.resources, self.templates
+
+    def picks(self, globs: tuple[str, ...], name: str) -> bool:
+        """Whether a glob matches the tool's name, or a glob that starts with ``tag:`` one of its tags."""
+        if matcher(globs)(name):
+            return True
+        if not (tags := self.tags.get(name)):
+            return False
+        by_tag = tuple(glob.removeprefix("tag:").strip() for glob in globs if glob.startswith("tag:"))
+        return any(map(matcher(by_tag), tags))
+
+    def keeps(self, settings: UpstreamSettings, name: str) -> bool:
+        return self.picks(settings.include, name) and not self.picks(settings.exclude, name)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +112,10 @@ def build_listing(
     for raw in dict.fromkeys(map(bytes, raw_listing.tools)):  # Pages may overlap.
         _add_tool(listing, settings, raw, pins)
     _add_about(listing, pins)
+    for name, reason in raw_listing.skipped.items():
+        listing.originals.append(name)
+        if raw_listing.keeps(settings, name):
+            listing.withheld.append(Withheld(name, reason))
     prompts = _items(upstream, raw_listing.prompts, "name")
     listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
     listing.resources = list(_items(upstream, raw_listing.resources, "uri"))
@@ -110,7 +129,7 @@ def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: Up
         listing.withheld.append(Withheld("?", "it has no name"))
         return
     listing.originals.append(name)
-    if not matcher(settings.include)(name) or matcher(settings.exclude)(name):
+    if not listing.raw.keeps(settings, name):
         return
     try:
         if pins is not None and (change := difference(pins.get(name, []), parse(raw))):

@@ -80,6 +80,9 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
         "upstreams": upstreams,
         "problems": list(dict.fromkeys(problems)),
         "warnings": warnings,
+        "notes": list(
+            dict.fromkeys(f"{each.upstream}: {each.raw.note}" for each in listings if each.raw.note)
+        ),
     }
 
 
@@ -87,9 +90,12 @@ def _warnings(config: Config, listing: Listing) -> Iterator[str]:
     settings = config.upstreams[listing.upstream]
     for key in _GLOB_KEYS:
         for glob in getattr(settings, key) or ():
-            matches = (
-                glob in listing.originals if key == "tools" else any(map(matcher((glob,)), listing.originals))
-            )
+            if key in ("include", "exclude"):
+                matches = any(listing.raw.picks((glob,), name) for name in listing.originals)
+            elif key == "tools":
+                matches = glob in listing.originals
+            else:
+                matches = any(map(matcher((glob,)), listing.originals))
             if not matches and glob != "*":
                 yield f'{listing.upstream}: "{glob}" in `{key}` matches no tool'
     for tool in listing.tools:
@@ -125,6 +131,10 @@ def _show(report: Json) -> None:
         figures = each["revision"], str(each["tools"]), str(each["exposed"]), f"{each['bytesSaved']:,} bytes"
         table.add_row(each["name"], state, *(figures if each["state"] == "ready" else ()))
     console.print(table)
-    for label, colour, key in (("warning", "yellow", "warnings"), ("error", "red", "problems")):
+    for label, colour, key in (
+        ("note", "cyan", "notes"),
+        ("warning", "yellow", "warnings"),
+        ("error", "red", "problems"),
+    ):
         for line in report[key]:
             console.print(Text.assemble((f"{label}: ", colour), options.printable(line)), soft_wrap=True)

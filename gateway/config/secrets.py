@@ -150,7 +150,8 @@ def _sent_values(config: "Config") -> Iterator[str]:
 
 
 def _urls(config: "Config") -> Iterator[str]:
-    of_upstreams = (url for upstream in config.upstreams.values() for url in (upstream.url, upstream.proxy))
+    addresses = (url for each in config.upstreams.values() for url in (each.url, each.proxy, each.openapi))
+    of_upstreams = (url for url in addresses if isinstance(url, str))
     return filter(None, [config.redis, config.telemetry.traces, *of_upstreams])
 
 

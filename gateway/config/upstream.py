@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from gateway.config.fields import AsTyped, Duration, Limits, LocalPath, Name, Settings, Strings, WebUrl
 from gateway.config.oauth import OAuthSettings
@@ -17,6 +25,7 @@ MAX_PROCESSES_OR_ROUTES, MAX_HTTP_SESSIONS = 64, 10_000
 
 _STDIO_ONLY = {"args", "cwd", "env"}
 _HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
+_MCP_ONLY = {"command", "transport", "protocol", "roots"}
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish"}
 _BLANK_IN_A_HOST = re.compile(r"://[^/?#\s\0]*\0(?!caller\.dir\0)")
 _SET_BY_THE_HOP = re.compile(
@@ -51,6 +60,15 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _file_or_url(value: Any, info: ValidationInfo) -> Path | str:
+    if not isinstance(value, str) or not value or blanks(value):
+        raise ValueError("expected a file's path or a URL, with no route or caller value")
+    source: Path | str = TypeAdapter(WebUrl if "://" in value else LocalPath).validate_python(
+        value, context=info.context
+    )
+    return source
+
+
 class ToolOverride(Settings):
     """Replaces the name or the description of one tool."""
 
@@ -69,6 +87,9 @@ class ConnectionSettings(Settings):
     )
 
     url: WebUrl | None = Field(None, description="The address of an HTTP server.")
+    openapi: Annotated[Path | str, PlainValidator(_file_or_url, json_schema_input_type=str)] | None = Field(
+        None, description="The OpenAPI file of the REST service at `url`, as a path or a URL."
+    )
     transport: Literal["auto", "http", "sse"] = Field("auto", description="Streamable HTTP or HTTP+SSE.")
     headers: dict[
         Annotated[str, AfterValidator(_header_name)], Annotated[AsTyped, AfterValidator(_header_value)]
@@ -87,7 +108,7 @@ class ListingSettings(Settings):
 
     description: str = Field("", description="What the model is told that this server offers.")
     prefix: Name | Literal[""] | None = Field(None, description="Put before its tools' and prompts' names.")
-    include: Strings = Field(("*",), description="Globs of the tools to keep.")
+    include: Strings = Field(("*",), description="Globs of the tools to keep; `tag:GLOB` picks by tag.")
     exclude: Strings = Field((), description="Globs of the tools to leave out.")
     expose: Strings = Field((), description="Globs of the tools to list directly.")
     confirm: Strings = Field((), description="Globs of the tools that ask the user first.")
@@ -129,6 +150,10 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
+        if self.openapi and (mcp_only := sorted(self.model_fields_set & _MCP_ONLY)):
+            raise ValueError(f"`{mcp_only[0]}` does not go with `openapi`")
+        if self.openapi and not self.url:
+            raise ValueError("`openapi` needs `url`, the service's address; the file's own is never used")
         if (self.command is None) == (self.url is None):
             raise ValueError("give either `command` (a stdio server) or `url` (an HTTP server)")
         if misplaced := sorted(self.model_fields_set & (_STDIO_ONLY if self.url else _HTTP_ONLY)):

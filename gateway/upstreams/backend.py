@@ -65,6 +65,11 @@ class Request:
     def arguments(self) -> Json:
         return self.params.get("arguments") or {}
 
+    def forwarded_headers(self, settings: UpstreamSettings) -> dict[str, str]:
+        """The caller's headers that the config says to pass on."""
+        received = self.caller.context.headers or {}
+        return {name: received[name] for name in settings.forward_headers if name in received}
+
 
 @dataclass(frozen=True, slots=True)
 class Subscription:

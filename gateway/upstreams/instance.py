@@ -36,6 +36,10 @@ MAX_TRACKED_CLIENTS = 20_000
 
 def make_backend(host: Host) -> Backend:
     """Choose the backend that an upstream's settings ask for."""
+    if host.settings.openapi:
+        from gateway.upstreams.openapi.backend import OpenApiBackend
+
+        return OpenApiBackend(host)
     return McpBackend(host)
 
 

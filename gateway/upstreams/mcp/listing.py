@@ -36,7 +36,8 @@ async def fetch_listing(link: Link, previous: RawListing | None) -> RawListing:
         await _fetch_others(link, "prompts/list", "prompts", last.prompts),
         await _fetch_others(link, "resources/list", "resources", last.resources),
         await _fetch_others(link, "resources/templates/list", "resourceTemplates", last.templates),
-        **link.server_info,
+        description=link.server_info.get("description", ""),
+        title=link.server_info.get("title", ""),
     )
 
 

@@ -134,7 +134,7 @@ async def _answers(settings: UpstreamSettings, questions: dict[str, Json], calle
 def _headers(link: Link, request: Request) -> Mapping[str, str]:
     """Built afresh: nothing of the caller's request goes on unless it is named here."""
     received = request.caller.context.headers or NO_HEADERS
-    headers = {name: received[name] for name in link.host.settings.forward_headers if name in received}
+    headers = request.forwarded_headers(link.host.settings)
     if link.modern and request.method == "tools/call":
         if request.direct and request.caller.modern:
             for name in filter(_IS_PARAM, received):  # Marks that the gateway does not know pass unchanged.

@@ -134,13 +134,19 @@ class HttpClient:
         body: bytes | None = None,
         url: URL | None = None,
         cookies: Cookies | None = None,
+        *,
+        rest: bool = False,
     ) -> aiohttp.ClientResponse:
-        """Return the response, which the caller must release."""
+        """Return the response, which the caller must release.
+
+        ``rest`` marks a request to a REST service. There a redirect that is not followed is an answer
+        like any other, and a PUT or DELETE that was lost is not sent again.
+        """
         session, target = self._session or self._open(), url or self.url
         if self._settings.headers:  # Not as the session's own: aiohttp shows those to a proxy, in the clear.
             headers = {**self._settings.headers, **headers}
         if self._settings.oauth is None:
-            response = await self._send(session, method, headers, body, target, cookies)
+            response = await self._send(session, method, headers, body, target, cookies, rest)
             if response.status == 401 and _offers_sign_in(response):
                 response.release()
                 raise Unavailable(
@@ -150,7 +156,7 @@ class HttpClient:
         bearer = self._bearer or await self._open_bearer()
 
         async def attempt(token: Mapping[str, str]) -> aiohttp.ClientResponse:
-            response = await self._send(session, method, {**headers, **token}, body, target, cookies)
+            response = await self._send(session, method, {**headers, **token}, body, target, cookies, rest)
             if response.status == 401 and (refusal := await Refusal.read(response)).blames_the_session:
                 raise NotAboutTheToken(refusal)
             return response
@@ -165,12 +171,20 @@ class HttpClient:
         body: bytes | None,
         target: URL,
         cookies: Cookies | None,
+        rest: bool,
     ) -> aiohttp.ClientResponse:
+        middlewares = (_send_once,) if rest and method in ("PUT", "DELETE") else None
         for _ in range(MAX_REDIRECTS + 1):
             sent = cookies.added_to(headers, target) if cookies else headers
             try:
                 response = await session.request(
-                    method, target, headers=sent, data=body, allow_redirects=False, ssl=self._trust
+                    method,
+                    target,
+                    headers=sent,
+                    data=body,
+                    allow_redirects=False,
+                    ssl=self._trust,
+                    middlewares=middlewares,
                 )
             except _NOTHING_SENT as error:
                 if isinstance(error, aiohttp.ClientConnectorCertificateError):
@@ -180,15 +194,24 @@ class HttpClient:
                 raise broken(error) from None
             if cookies:
                 cookies.keep(response)
-            if not 300 <= response.status < 400:
+            if not 300 <= response.status < 400 or (rest and not self._may_follow(response)):
                 return response
             response.release()
             target = self.same_origin(response.headers.get("Location", ""), target)
-            if response.status not in (307, 308):
+            if response.status not in (307, 308) and not rest:
                 raise Unavailable(
                     f"it redirects to {target.path} (HTTP {response.status}); use that as its `url`"
                 )
         raise Unavailable("it redirects in a loop")
+
+    def _may_follow(self, response: aiohttp.ClientResponse) -> bool:
+        """Whether a redirect stays at the origin, and can be followed with the same method."""
+        statuses = (301, 302, 303, 307, 308) if response.method in ("GET", "HEAD") else (307, 308)
+        try:
+            self.same_origin(response.headers["Location"], response.url)
+        except (KeyError, Unavailable):
+            return False
+        return response.status in statuses
 
     def same_origin(self, reference: str, base: URL) -> URL:
         """Resolve a URL that the server named. Credentials go to the origin in the config and to no other."""
@@ -217,6 +240,18 @@ class HttpClient:
             await self._bearer.close()
         if self._session:
             await self._session.close()
+
+
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp repeats a lost PUT or DELETE, whose second answer (404, 409) would hide that the first ran."""
+    try:
+        return await send(request)
+    except _NOTHING_SENT:
+        raise
+    except NETWORK_ERRORS as error:
+        raise broken(error) from None
 
 
 def _offers_sign_in(response: aiohttp.ClientResponse) -> bool:
