@@ -17,6 +17,7 @@ from gateway.config import Config
 from gateway.config.fields import matcher
 from gateway.protocol.codec import Json, encode
 from gateway.routing.status import upstream_status
+from gateway.sandbox.mechanisms import confinement_of
 from gateway.store import StoreError
 from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.redaction import redact_json
@@ -78,6 +79,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
     return {
         "ok": not problems,
         "upstreams": upstreams,
+        "confinement": confinement_of(config),
         "problems": list(dict.fromkeys(problems)),
         "warnings": warnings,
         "notes": list(
@@ -131,6 +133,8 @@ def _show(report: Json) -> None:
         figures = each["revision"], str(each["tools"]), str(each["exposed"]), f"{each['bytesSaved']:,} bytes"
         table.add_row(each["name"], state, *(figures if each["state"] == "ready" else ()))
     console.print(table)
+    for name, level in report["confinement"].items():
+        console.print(f"{name}: {level}", soft_wrap=True)
     for label, colour, key in (
         ("note", "cyan", "notes"),
         ("warning", "yellow", "warnings"),

@@ -18,7 +18,7 @@ MAX_VALUES = 200_000
 
 _FREE_TEXT = {"args", "env", "headers"}
 # Leaving these out means "everything", which is never what an emptied list was meant to say.
-_NEVER_BLANK = {"allow", "include", "auth", "upstreams", "scope", "claims"}
+_NEVER_BLANK = {"sandbox", "allow", "include", "auth", "upstreams", "scope", "claims"}
 _NAMED_ENTRIES = {("upstreams",), ("endpoints",), ("auth", "keys")}
 NO_BREAK_SPACE = "text pasted from a web page can hold no-break spaces; retype the spaces"
 _CLIENT_LISTS = {"mcpServers", "servers", "context_servers", "extensions", "mcp"}

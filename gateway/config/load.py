@@ -69,7 +69,7 @@ def load_config(
     document.raise_problems()
 
     _add_outside_settings(data, {"host": host, "port": port}, sources)
-    origin = Origin(path.absolute(), sources.used, disabled)
+    origin = Origin(path.absolute(), sources.used, disabled, tuple(sources.files))
     try:
         config = Config.model_validate(data, context={"folder": origin.path.parent, "origin": origin})
     except ValidationError as invalid:

@@ -116,6 +116,7 @@ class Origin:
     path: Path = Path()
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     disabled: tuple[Disabled, ...] = ()
+    secret_files: tuple[Path, ...] = ()  # The files besides the config that values may come from.
 
 
 class Config(Settings):

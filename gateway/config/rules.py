@@ -10,14 +10,14 @@ from gateway.config.variables import blanks
 
 Problems = Iterator[tuple[Location, str]]
 
-_FILLABLE = {"url", "headers", "args", "env", "cwd", "roots"}
+_FILLABLE = {"url", "headers", "args", "env", "cwd", "roots", "sandbox"}
 
 
 def misplaced_blanks(data: Any) -> Problems:
     for location, text in strings_in(data):
         fillable = len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE
         if (names := blanks(text)) and not fillable:
-            where = "url, headers, args, env, cwd or roots"
+            where = "url, headers, args, env, cwd, roots or sandbox"
             yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
 
 

@@ -35,6 +35,8 @@ class Sources:
         before_reading: Callable[[Path], None] = lambda _: None,
     ) -> None:
         self.used: dict[str, str] = {}  # The values that were given out, which logs must hide.
+        # A virtual environment's folder may have the name of the `.env` file.
+        self.files = [] if (folder / ENV_FILE).is_dir() else [folder.absolute() / ENV_FILE]
         self._folder, self._environ, self._before_reading = folder, environ, before_reading
         self._commands = commands if isinstance(commands, dict) else {}
         self._secrets: dict[str, str | NoValue] = {}
@@ -73,6 +75,7 @@ class Sources:
     def _from_file(self, name: str) -> str:
         path = self._folder / os.path.expanduser(name)  # noqa: PTH111  Path's own raises for an unknown ~user.
         self._before_reading(path)
+        self.files.append(path.absolute())
         try:
             if path.exists() and not path.is_file():  # Reading a pipe or a device might never end.
                 raise NoValue(f"{path} is not a regular file")

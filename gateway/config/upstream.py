@@ -18,12 +18,13 @@ from pydantic import (
 
 from gateway.config.fields import AsTyped, Duration, Limits, LocalPath, Name, Settings, Strings, WebUrl
 from gateway.config.oauth import OAuthSettings
+from gateway.config.sandbox import SandboxSettings
 from gateway.config.variables import blanks
 
 # The defaults of `max_instances`. A process is dear, and any caller can make up route values.
 MAX_PROCESSES_OR_ROUTES, MAX_HTTP_SESSIONS = 64, 10_000
 
-_STDIO_ONLY = {"args", "cwd", "env"}
+_STDIO_ONLY = {"args", "cwd", "env", "sandbox"}
 _HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
 _MCP_ONLY = {"command", "transport", "protocol", "roots"}
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "fish"}
@@ -85,6 +86,9 @@ class ConnectionSettings(Settings):
     env: dict[Annotated[str, AfterValidator(_variable_name)], AsTyped] = Field(
         {}, description="Its environment, besides a small base set."
     )
+    sandbox: SandboxSettings | Literal[False] | None = Field(
+        None, description="Confine it to the listed hosts and folders; `false` leaves it every right."
+    )
 
     url: WebUrl | None = Field(None, description="The address of an HTTP server.")
     openapi: Annotated[Path | str, PlainValidator(_file_or_url, json_schema_input_type=str)] | None = Field(
@@ -142,6 +146,12 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     def _oauth_switch(cls, value: Any) -> Any:
         switch = str(value).lower()
         return {} if switch in ("true", "yes", "on") else None if switch in ("false", "no", "off") else value
+
+    @field_validator("sandbox", mode="before", json_schema_input_type=SandboxSettings | bool | None)
+    @classmethod
+    def _sandbox_switch(cls, value: Any) -> Any:
+        switch = str(value).lower()
+        return {} if switch in ("true", "yes", "on") else False if switch in ("false", "no", "off") else value
 
     @model_validator(mode="before")
     @classmethod
@@ -201,6 +211,7 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     def blanks(self) -> tuple[str, ...]:
         """The route and caller values that these settings need."""
         texts = [self.url or "", str(self.cwd), *self.args, *self.env.values(), *self.headers.values()]
+        texts += map(str, (*self.sandbox.read, *self.sandbox.write) if self.sandbox else ())
         return tuple(sorted({name for text in [*texts, *self.roots] for name in blanks(text)}))
 
     @cached_property

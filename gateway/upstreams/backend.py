@@ -19,6 +19,7 @@ import structlog
 from tenacity import AsyncRetrying, RetryCallState, wait_exponential_jitter
 
 from gateway.catalog.listing import RawListing
+from gateway.config.sandbox import GatewayPrivacy
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
@@ -89,6 +90,9 @@ class Host(Protocol):
     closed: bool
     store: Store
     state_dir: Path
+    caller_dir: Path | None  # The value of ``${caller.dir}``, if the settings use it.
+    privacy: GatewayPrivacy
+    key: tuple[str, ...]  # The route and caller values that tell it from the upstream's other instances.
 
     def listing_changed(self, owner: str = "") -> None:
         """Have the upstream listed again soon, and also ``owner``'s session if the news came from there."""

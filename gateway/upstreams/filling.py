@@ -53,11 +53,19 @@ def filled(settings: UpstreamSettings, values: Mapping[str, str]) -> UpstreamSet
     def text(template: str) -> str:
         return fill(template, values.__getitem__)
 
-    # ``cwd`` was joined to the config's folder before its blank was known to be an absolute path.
-    _, own_folder, below = str(settings.cwd).partition(f"\0{CALLER_DIR}\0")
+    def path(template: Path) -> Path:
+        # It was joined to the config's folder before its blank was known to be an absolute path.
+        _, own_folder, below = str(template).partition(f"\0{CALLER_DIR}\0")
+        return Path(text(own_folder + below if own_folder else str(template)))
+
+    sandbox = settings.sandbox
     changes = {
         "url": settings.url and fill(settings.url, lambda blank: quote(values[blank], safe="")),
-        "cwd": Path(text(own_folder + below if own_folder else str(settings.cwd))),
+        "cwd": path(settings.cwd),
+        "sandbox": sandbox
+        and sandbox.model_copy(
+            update={"read": tuple(map(path, sandbox.read)), "write": tuple(map(path, sandbox.write))}
+        ),
         "args": tuple(map(text, settings.args)),
         "env": {name: text(value) for name, value in settings.env.items()},
         "headers": {name: text(value) for name, value in settings.headers.items()},

@@ -14,6 +14,7 @@ import structlog
 
 from gateway.catalog.listing import Listing, RawListing, build_listing
 from gateway.catalog.pins import UpstreamPins
+from gateway.config.sandbox import GatewayPrivacy
 from gateway.config.upstream import ConnectionSettings, ListingSettings, UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
@@ -23,6 +24,7 @@ from gateway.store import Store
 from gateway.tasks import Tasks
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.backend import Backend, Host, OnUpdate, Request, Subscription, until_it_works
+from gateway.upstreams.filling import CALLER_DIR
 from gateway.upstreams.mcp.backend import McpBackend
 
 log = structlog.get_logger()
@@ -52,10 +54,13 @@ class Upstream:
     prefix: str
     pins: UpstreamPins | None
     isolated: bool  # Whether each caller gets a process or session of their own.
+    privacy: GatewayPrivacy
 
     def connects_like(self, other: "Upstream") -> bool:
         same = self.settings.part(ConnectionSettings) == other.settings.part(ConnectionSettings)
-        return same and self.isolated == other.isolated
+        confined = self.settings.command and (self.settings.sandbox or self.privacy.by_default)
+        confined_alike = not confined or other.privacy.covers(self.privacy)
+        return same and confined_alike and self.isolated == other.isolated
 
     def lists_like(self, other: "Upstream") -> bool:
         same = self.settings.part(ListingSettings) == other.settings.part(ListingSettings)
@@ -149,6 +154,8 @@ class Instance:
         """``after`` is the closing of the instance whose place this one takes. See ``Host`` for the rest."""
         self.name, self.key, self.settings, self.owner = upstream.name, key, settings, owner
         self.store, self.state_dir, self._resets = store, state_dir, resets
+        caller_dir = dict(zip(upstream.settings.blanks, key, strict=False)).get(CALLER_DIR)
+        self.caller_dir, self.privacy = Path(caller_dir) if caller_dir else None, upstream.privacy
         self.isolates_callers = upstream.isolated and not key
         self.listing: Listing | None = None
         self.own_listings: dict[str, Listing] = {}  # By caller, where their session offers something else.

@@ -9,6 +9,7 @@ import structlog
 
 from gateway.catalog.pins import Pins
 from gateway.config import Config
+from gateway.config.sandbox import GatewayPrivacy
 from gateway.protocol.caller import RequestContext
 from gateway.store import Store
 from gateway.tasks import Tasks
@@ -47,13 +48,17 @@ class Pool:
 
     def plan(self, config: Config, pins: Pins | None) -> Plan:
         """Work out what a config asks for. This changes nothing, so a reload can still be rejected."""
+        auth_is_on = config.access is not None
+        files = (config.origin.path, *config.origin.secret_files)
+        privacy = GatewayPrivacy(files, self._state_dir, config.server.port, auth_is_on)
         return {
             name: Upstream(
                 name,
                 settings,
                 config.prefix_of(name),
                 None if pins is None else pins.get(name, {}),
-                isolated=config.access is not None and settings.isolation == "caller",
+                isolated=auth_is_on and settings.isolation == "caller",
+                privacy=privacy,
             )
             for name, settings in config.upstreams.items()
         }

@@ -97,11 +97,11 @@ class Process(Served):
 
 
 @contextmanager
-def as_process(folder, config, http=None, environ=None, port=0):
+def as_process(folder, config, http=None, environ=None, port=0, prefix=()):
     """`toolway serve`, from the moment that it listens."""
     path, log = write_config(folder, config), folder / "gateway.log"
     with log.open("wb") as output:
-        command = [*TOOLWAY, "serve", "-c", path, "--port", str(port)]
+        command = [*prefix, *TOOLWAY, "serve", "-c", path, "--port", str(port)]
         process = subprocess.Popen(command, env=environment(environ), stdout=output, stderr=output)
     served = Process("", path, http, process, log)
     try:

@@ -35,9 +35,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from gateway.protocol.codec import Json, MalformedJson
+from gateway.protocol.codec import Json, MalformedJson, digest
 from gateway.protocol.errors import Refused, Rejected, RpcError, Unavailable, UpstreamError
-from gateway.protocol.messages import RESOURCE_UPDATED
+from gateway.protocol.messages import RESOURCE_UPDATED, is_error, list_in, text_block
+from gateway.sandbox import wrapper_for
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import Host, OnUpdate, Request, Subscription, until_it_works
 from gateway.upstreams.mcp import handshake
@@ -107,6 +108,7 @@ class Connection:
     async def call(self, request: Request) -> Json:
         host, link, state, was_reset = self._host, None, None, False
         self.calls += 1
+        started = time.monotonic()
         try:
             link = self.link if self.link and not self.link.failure else await self.connect()
             state = link.state
@@ -120,12 +122,16 @@ class Connection:
                 self._checking = link.tasks.spawn(_check_life(link))
             raise
         except RpcError as error:
+            if link and (cause := link.transport.explain_failure(started)):
+                error.message += f" {cause}"
             if not isinstance(error, Refused):
                 host.note_answer(request, state, error, was_reset)
             raise
         finally:
             self.calls -= 1
             self.last_used = time.monotonic()
+        if "isError" in result and (cause := link.transport.explain_failure(started)) and is_error(result):
+            result["content"] = [*list_in(result, "content"), text_block(cause)]
         host.note_answer(request, state, result, was_reset)
         return result
 
@@ -206,7 +212,9 @@ class Connection:
     def _transport(self, old: bool, receiver: Receiver) -> Transport:
         settings = self._host.settings
         if self._client is None:
-            return StdioTransport(self._host.name, settings, receiver)
+            host, owner = self._host, digest([self.owner, self._host.key])[:16]
+            wrapper = wrapper_for(host.name, settings.sandbox, host.privacy, owner, host.caller_dir)
+            return StdioTransport(host.name, settings, wrapper, receiver)
         return (SseTransport if old else HttpTransport)(self._client, settings.max_message_bytes, receiver)
 
     async def _close_when_ended(self, link: Link) -> None:

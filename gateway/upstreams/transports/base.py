@@ -61,6 +61,10 @@ class Transport(ABC):
         """Read a legacy session's own stream until it ends. False if there is no such stream."""
         return False
 
+    def explain_failure(self, since: float) -> str:
+        """A sentence on what the gateway kept from the server since this ``time.monotonic``, or nothing."""
+        return ""
+
     @abstractmethod
     async def close(self) -> None: ...
 

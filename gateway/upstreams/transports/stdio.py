@@ -8,7 +8,7 @@ import signal
 import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import structlog
 
@@ -18,6 +18,9 @@ from gateway.protocol.errors import Unavailable
 from gateway.protocol.framing import Lines, without_terminal_noise
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.transports.base import Pending, Receiver, Transport
+
+if TYPE_CHECKING:
+    from gateway.sandbox.wrapper import Wrapper
 
 log = structlog.get_logger()
 
@@ -95,7 +98,10 @@ watchdog = _Watchdog()
 class StdioTransport(Transport, asyncio.SubprocessProtocol):
     """Owns one child process from its start to its end, together with every process that the child starts."""
 
-    def __init__(self, name: str, settings: UpstreamSettings, receiver: Receiver) -> None:
+    def __init__(
+        self, name: str, settings: UpstreamSettings, wrapper: "Wrapper | None", receiver: Receiver
+    ) -> None:
+        self._wrapper = wrapper
         self._name, self._settings, self._receiver = name, settings, receiver
         self._lines = Lines(settings.max_message_bytes)
         self._stderr = b""
@@ -117,11 +123,14 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         if program is None:
             hint = "; put its arguments in `args`" if " " in command else ""
             raise Unavailable(f"the command `{command}` was not found, or cannot be run{hint}")
+        arguments, inherited = [str(program), *settings.args], tuple[int, ...]()
+        if self._wrapper:
+            arguments, environment, inherited = await self._wrapper.wrap(arguments, environment, settings.cwd)
         self._starting = asyncio.create_task(
             self._loop.subprocess_exec(
                 lambda: self,
-                program,
-                *settings.args,
+                *arguments,
+                pass_fds=inherited,
                 cwd=settings.cwd,
                 env=environment,
                 start_new_session=True,
@@ -137,6 +146,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
         self._group = self._process.get_pid()
         watchdog.watch(self._group)
+        if self._wrapper:
+            self._wrapper.started(self._group)
 
     async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
         if self._stdin.is_closing():
@@ -144,6 +155,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             raise Unavailable(self._why_it_ended())
         if self._stdin.get_write_buffer_size() > MAX_UNREAD_BYTES:
             raise Unavailable("its process has stopped reading")
+        if self._wrapper and self._wrapper.is_outdated():
+            await self._wrapper.update()
         if pending and pending.caller:
             self._called = True
         if not self._unsent:
@@ -158,6 +171,8 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd == 1:
+            if self._wrapper and b'"jsonrpc"' in data:
+                self._wrapper.answered()
             noise = 0
             for line in self._lines.feed(data):
                 if b"{" in line:
@@ -194,9 +209,20 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         # Once it has served a call, its stderr may quote someone's arguments.
         tail = "" if self._called else redact(self._stderr.decode(errors="replace")).strip()
         tail = " ".join(_STACK_FRAME.sub("", tail).split())[-STDERR_SHOWN:]
-        return f"{reason}: {tail}" if tail else reason
+        refused = "" if self._called else self.explain_failure(0)
+        return ": ".join(filter(None, (reason, f"{tail} {refused}".strip())))
+
+    def explain_failure(self, since: float) -> str:
+        return self._wrapper.explain_failure(since) if self._wrapper else ""
 
     async def close(self) -> None:
+        try:
+            await self._stop_process()
+        finally:
+            if self._wrapper:
+                await self._wrapper.close()
+
+    async def _stop_process(self) -> None:
         if self._starting:
             await asyncio.wait([self._starting])
         if self._process is None:
