@@ -316,13 +316,13 @@ async def test_an_id_expires_and_says_so(team):
     await eventually(expired)
 
 
-async def test_the_oldest_go_first_within_a_callers_share_and_within_the_total(team):
+async def test_the_oldest_go_first_within_a_callers_share_and_the_heaviest_callers_within_the_total(team):
     client = await team(max_caller_bytes=2500, max_total_bytes=3500)
     alice, bob = await client("alice"), await client("bob")
     saved = [(each, await save(each)) for each in (bob, alice, alice, alice)]
     assert [await can_read(*each) for each in saved] == [True, False, True, True]
-    saved.append((bob, await save(bob)))
-    assert [await can_read(*each) for each in saved] == [False, False, True, True, True]
+    saved.append((bob, await save(bob)))  # Now they hold as much as each other, and names break the tie.
+    assert [await can_read(*each) for each in saved] == [True, False, False, True, True]
 
 
 async def test_a_result_too_large_to_save_says_so(team):

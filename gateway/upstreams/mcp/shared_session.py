@@ -11,6 +11,7 @@ from gateway.store.bus import EVERYONE, Topic
 from gateway.upstreams.backend import Host
 from gateway.upstreams.mcp.handshake import initialize
 from gateway.upstreams.mcp.link import Link
+from gateway.upstreams.transports.http import HttpTransport
 
 RENEW_INTERVAL = 30.0
 RETRY_INTERVAL = 0.5
@@ -52,6 +53,7 @@ class SharedSession:
             "version": link.version,
             "capabilities": link.capabilities,
             "instructions": link.instructions,
+            "cookies": _transport(link).session_cookies(),
             "serverInfo": link.server_info,
         }
         record = encode({"session": link.transport.session, **agreed})
@@ -79,14 +81,21 @@ class SharedSession:
             topic.close()
 
 
+def _transport(link: Link) -> HttpTransport:
+    assert isinstance(link.transport, HttpTransport)  # No other transport's session can be shared.
+    return link.transport
+
+
 async def _adopt(link: Link, stored: Json) -> bool:
     """Whether the upstream still knows the session. It may have restarted while no replica used it."""
     link.agree(stored["version"], stored)
     link.share(stored["session"])
+    _transport(link).adopt_cookies(stored.get("cookies", ""))
     try:
         await link.request("ping", {})
     except Rejected:
         link.share(None)
+        _transport(link).adopt_cookies("")
         link.agree("", {})
         return False
     except UpstreamError:

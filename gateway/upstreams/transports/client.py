@@ -3,7 +3,7 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,12 +61,21 @@ class Cookies:
 
     def keep(self, response: aiohttp.ClientResponse) -> None:
         if lines := response.headers.getall("Set-Cookie", ()):
-            if (jar := self._jars.pop(self._sender, None)) is None:
-                jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # "Unsafe" admits IP addresses.
-            jar.update_cookies_from_headers(lines, response.url)
-            self._jars[self._sender] = jar
-            if len(self._jars) > MAX_COOKIE_JARS:
-                del self._jars[next(sender for sender in self._jars if sender is not None)]
+            self._set(lines, response.url)
+
+    def replace(self, header: str, url: URL) -> None:
+        """Keep only the cookies in a ``Cookie`` header."""
+        self._jars.clear()
+        if header:
+            self._set([f"{pair}; Path=/" for pair in header.split("; ")], url)
+
+    def _set(self, lines: Sequence[str], url: URL) -> None:
+        if (jar := self._jars.pop(self._sender, None)) is None:
+            jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # "Unsafe" admits IP addresses.
+        jar.update_cookies_from_headers(lines, url)
+        self._jars[self._sender] = jar
+        if len(self._jars) > MAX_COOKIE_JARS:
+            del self._jars[next(sender for sender in self._jars if sender is not None)]
 
     def added_to(self, headers: Mapping[str, str], url: URL) -> Mapping[str, str]:
         """Return the headers with the cookies for ``url``. A configured cookie wins over one of its name."""

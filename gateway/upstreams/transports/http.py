@@ -146,6 +146,13 @@ class HttpTransport(PostingTransport):
         self._own_stream = Events(limit)
         self._own_stream_ended: asyncio.Future[None] | None = None  # None until it has first been open.
 
+    def session_cookies(self) -> str:
+        """Return the cookies that another replica needs to reach this session's server."""
+        return self._cookies.added_to({}, self._client.url).get("Cookie", "")
+
+    def adopt_cookies(self, cookies: str) -> None:
+        self._cookies.replace(cookies, self._client.url)
+
     def _session_headers(self) -> dict[str, str]:
         headers = {mcp.VERSION: self.version} if self.version else {}
         return {**headers, mcp.SESSION: self.session} if self.session else headers
