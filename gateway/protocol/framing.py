@@ -25,27 +25,23 @@ class Lines:
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._partial = bytearray()
-        self._skipping = False
+        self.skipping = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if lines and self._partial:
             self._partial += lines[0]
-            lines[0] = Oversized(self._partial) if self._skipping else bytes(self._partial)
-            self._partial, self._skipping = bytearray(), False
+            lines[0] = Oversized(self._partial) if self.skipping else bytes(self._partial)
+            self._partial, self.skipping = bytearray(), False
         if rest:
             self._partial += rest
-            if self._skipping or len(self._partial) > self._limit:
+            if self.skipping or len(self._partial) > self._limit:
                 del self._partial[_ENDS_KEPT:-_ENDS_KEPT]
-                self._skipping = True
+                self.skipping = True
         if lines and (len(chunk) > self._limit or len(lines[0]) > self._limit):
             return [Oversized(line) if len(line) > self._limit else line for line in lines]
         return lines
-
-    @property
-    def skipping(self) -> bool:
-        return self._skipping
 
 
 def without_terminal_noise(line: bytes) -> bytes:

@@ -23,7 +23,7 @@ SECOND_TRY_AFTER = 0.5
 _UPSTREAM_TOPICS, _UPSTREAM_CHANNEL = "upstream:", "broadcasts"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Topic:
     """One kind of message, and the function that receives it here. The body gains a ``sender`` on the way."""
 
@@ -33,11 +33,23 @@ class Topic:
 
     async def send(self, replica: str, body: Json) -> bool:
         """Return whether the replica was listening. Raises ``StoreError``."""
-        return await self.bus.send(self.name, replica, body)
+        message = self._encode(replica, body)
+        if await self.bus.store.publish(*message):
+            return True
+        if self.bus.has_peers:
+            await asyncio.sleep(SECOND_TRY_AFTER)
+        return bool(await self.bus.store.publish(*message))
 
     def post(self, replica: str, body: Json, *, vital: bool = False) -> None:
         """Send without waiting, in order. While too much is queued, only what is ``vital`` is sent."""
-        self.bus.post(self.name, replica, body, vital=vital)
+        if self.bus.has_peers:
+            self.bus.enqueue(self.name, *self._encode(replica, body), vital=vital)
+
+    def _encode(self, replica: str, body: Json) -> tuple[str, bytes]:
+        if self.name.startswith(_UPSTREAM_TOPICS):
+            notification = encode([body["method"], body["params"]])
+            return _UPSTREAM_CHANNEL, f"{self.bus.name} {self.name} ".encode() + notification
+        return f"replica:{replica}", encode([self.bus.name, self.name, body])
 
     def close(self) -> None:
         self.bus.unsubscribe(self)
@@ -50,15 +62,11 @@ class Bus:
     """
 
     def __init__(self, store: "Store") -> None:
-        self.name, self._store = secrets.token_hex(6), store
+        self.name, self.store, self.has_peers = secrets.token_hex(6), store, store.shared
         self.channels = [f"replica:{self.name}", f"replica:{EVERYONE}", _UPSTREAM_CHANNEL]
         self._topics: dict[str, list[Topic]] = {}
         self._queue: asyncio.Queue[tuple[str, str, bytes]] = asyncio.Queue()
         self._queued: Counter[str] = Counter()
-
-    @property
-    def has_peers(self) -> bool:
-        return self._store.shared
 
     def new_id(self) -> str:
         return f"{OWN_ID_PREFIX}{self.name}.{secrets.token_urlsafe(18)}"
@@ -80,39 +88,24 @@ class Bus:
         if not self._topics[topic.name]:
             del self._topics[topic.name]
 
-    async def send(self, topic: str, replica: str, body: Json) -> bool:
-        message = self._encode(topic, replica, body)
-        if await self._store.publish(*message):
-            return True
-        if self.has_peers:
-            await asyncio.sleep(SECOND_TRY_AFTER)
-        return bool(await self._store.publish(*message))
-
-    def post(self, topic: str, replica: str, body: Json, *, vital: bool) -> None:
-        if self.has_peers and (vital or self._queued[topic] < MAX_QUEUED):
+    def enqueue(self, topic: str, channel: str, data: bytes, *, vital: bool) -> None:
+        if vital or self._queued[topic] < MAX_QUEUED:
             self._queued[topic] += 1
-            self._queue.put_nowait((topic, *self._encode(topic, replica, body)))
+            self._queue.put_nowait((topic, channel, data))
 
     async def run(self) -> None:
         """Receive messages, and publish those that were posted, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._store.listen(self.channels, self._receive))
+            tasks.create_task(self.store.listen(self.channels, self._receive))
             while True:
                 topic, channel, data = await self._queue.get()
                 self._queued -= Counter([topic])
                 with suppress(StoreError):  # The store has logged why.
-                    await self._store.publish(channel, data)
+                    await self.store.publish(channel, data)
                 self._queue.task_done()
 
     async def flush(self) -> None:
         await self._queue.join()
-
-    def _encode(self, topic: str, replica: str, body: Json) -> tuple[str, bytes]:
-        if topic.startswith(_UPSTREAM_TOPICS):
-            return _UPSTREAM_CHANNEL, f"{self.name} {topic} ".encode() + encode(
-                [body["method"], body["params"]]
-            )
-        return f"replica:{replica}", encode([self.name, topic, body])
 
     def _receive(self, channel: str, data: bytes) -> None:
         if channel == _UPSTREAM_CHANNEL:

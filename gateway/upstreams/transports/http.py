@@ -91,6 +91,32 @@ class PostingTransport(Transport):
             raise Rejected(f"its answer (HTTP {response.status}) is not a stream; check its `url`")
         return response
 
+    async def _read_events(self, response: ClientResponse, events: Events, pending: Pending | None) -> None:
+        """Read until the reply, or the stream's end. Releases the response."""
+        try:
+            while chunk := await response.content.readany():
+                for event in events.feed(chunk):
+                    if event.name == "message":
+                        self._receiver.receive(event.data, pending)
+                    elif event.name == "endpoint":
+                        self._on_endpoint(event.data.decode(errors="replace"), response.url)
+                if pending and pending.reply.done():
+                    break
+                if pending and events.skipping:
+                    raise _too_large(self._limit)
+        except NETWORK_ERRORS:
+            response.close()
+        except BaseException:
+            response.close()
+            raise
+        else:
+            if not response.content.is_eof():
+                self._tasks.spawn(linger(response))
+
+    def _on_endpoint(self, reference: str, base: URL) -> None:
+        if not self.version:
+            raise Rejected("it speaks the old HTTP+SSE transport")
+
     async def _judge(self, refusal: Refusal, message: Json) -> RpcError:
         """Return the error that a refusal stands for. Only ``Rejected`` lets the request be sent again."""
         if refusal.status == 400 and (error := refusal.error):
@@ -237,28 +263,6 @@ class HttpTransport(PostingTransport):
             headers["Last-Event-ID"] = events.last_id
         # With an event id, a 400 more likely means that the server has forgotten the id.
         return await self._open_stream(headers, again=bool(self._own_stream_ended) and not events.last_id)
-
-    async def _read_events(self, response: ClientResponse, events: Events, pending: Pending | None) -> None:
-        """Read until the reply, or the stream's end. Releases the response."""
-        try:
-            while chunk := await response.content.readany():
-                for event in events.feed(chunk):
-                    if event.name == "message":
-                        self._receiver.receive(event.data, pending)
-                    elif event.name == "endpoint" and not self.version:
-                        raise Rejected("it speaks the old HTTP+SSE transport")
-                if pending and pending.reply.done():
-                    break
-                if pending and events.skipping:
-                    raise _too_large(self._limit)
-        except NETWORK_ERRORS:
-            response.close()
-        except BaseException:
-            response.close()
-            raise
-        else:
-            if not response.content.is_eof():
-                self._tasks.spawn(linger(response))
 
     async def follow(self, on_open: Callable[[], None]) -> bool:
         await asyncio.sleep(self._own_stream.retry_seconds or 0)

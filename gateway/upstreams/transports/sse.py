@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Mapping
 
 from aiohttp import ClientResponse
+from yarl import URL
 
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import Rejected, Unavailable, UpstreamError
 from gateway.protocol.framing import Events
 from gateway.upstreams.transports.base import NO_HEADERS, Pending, Receiver
-from gateway.upstreams.transports.client import NETWORK_ERRORS, HttpClient
+from gateway.upstreams.transports.client import HttpClient
 from gateway.upstreams.transports.http import PostingTransport, linger
 from gateway.upstreams.transports.refusals import Refusal
 
@@ -33,25 +34,17 @@ class SseTransport(PostingTransport):
             raise self._failure
 
     async def _read(self, response: ClientResponse) -> None:
-        events = Events(self._limit)
         try:
-            while chunk := await response.content.readany():
-                for event in events.feed(chunk):
-                    if event.name == "message":
-                        self._receiver.receive(event.data)
-                    elif event.name == "endpoint":
-                        self._endpoint = self._client.same_origin(
-                            event.data.decode(errors="replace"), response.url
-                        )
-                        self._settled.set()
+            await self._read_events(response, Events(self._limit), None)
         except Unavailable as error:
             self._failure = error
-        except NETWORK_ERRORS:
-            pass
         finally:
-            response.close()
             self._settled.set()
             self._receiver.lost("its stream ended")
+
+    def _on_endpoint(self, reference: str, base: URL) -> None:
+        self._endpoint = self._client.same_origin(reference, base)
+        self._settled.set()
 
     async def send(self, message: Json, headers: Mapping[str, str], pending: Pending | None) -> None:
         response = await self._post(message, headers, pending.caller if pending else None)
