@@ -3,11 +3,18 @@
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
 
-from gateway.config.fields import Settings, Strings, beside_config
+from gateway.config.fields import Duration, Settings, Strings, beside_config
 
 MIN_OUTPUT_BYTES = 256
 MAX_VALUE_LENGTH = 256
@@ -29,6 +36,13 @@ def unsafe_because(value: str) -> str | None:
     return "cannot start with -, ., ~ or @" if value[0] in "-.~@" else None
 
 
+def _time_or_never(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("expected a time above zero, such as 50 or 2m, or `never`") from None
+
+
 class ToolSearchSettings(Settings):
     """The limits and options of the meta-tools, for the gateway or for one endpoint."""
 
@@ -36,6 +50,9 @@ class ToolSearchSettings(Settings):
     max_output_bytes: int = Field(65536, ge=MIN_OUTPUT_BYTES, description="The size of an answer's text.")
     max_attachment_bytes: int = Field(
         8 * 2**20, ge=0, description="The size of an answer's images and audio."
+    )
+    wait: Annotated[Duration | Literal["never"], WrapValidator(_time_or_never)] = Field(
+        50.0, description="When a batch that still runs answers `StillRunning`; or `never`."
     )
     ranking: Literal["hybrid", "keyword"] = Field("hybrid", description="How search orders tools.")
     read_tools: bool = Field(False, description="Add `read_tools`, which runs read-only tools alone.")

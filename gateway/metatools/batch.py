@@ -8,6 +8,7 @@ from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import Batch, InvalidInput, Reading
 from gateway.metatools.envelope import Envelope, answer, invalid, outlines
 from gateway.metatools.ledger import Ledger, Record
+from gateway.metatools.long_calls import collect, follow, job_reading, outlast
 from gateway.metatools.references import (
     BadReference,
     Source,
@@ -22,7 +23,7 @@ from gateway.metatools.select import SelectError, compile_select, select_from, s
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, MalformedJson, encode
 from gateway.protocol.errors import Refused
-from gateway.protocol.messages import text_block
+from gateway.protocol.messages import OWN_ID_PREFIX, text_block
 from gateway.tasks import in_callers_thread
 
 MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
@@ -34,7 +35,11 @@ async def execute_tools(arguments: Any, ledger: Ledger) -> Json:
         items = plan(arguments, ledger.settings.max_tool_calls)
     except InvalidInput as error:
         return invalid(error, ledger.limit)
-    return await BatchRun(items, ledger).run()
+    if len(items) == 1 and (reading := job_reading(items[0].name, items[0].arguments)):
+        whole = not items[0].select and reading == Reading(id=reading.id, cancel=reading.cancel)
+        if collected := await collect(ledger, reading, whole=whole):
+            return collected
+    return await outlast(ledger, BatchRun(items, ledger).run())
 
 
 class Item(NamedTuple):
@@ -135,6 +140,7 @@ class BatchRun:
             self._progress.call_finished()
             if not self._envelope.add(entry.text, entry.is_error):
                 return await self._overflow()
+            self._ledger.records[-1].entry = entry.text
             if entry.is_error:
                 break
         ok = not entry.is_error
@@ -142,6 +148,8 @@ class BatchRun:
 
     async def _run_item(self, item: Item) -> _Entry:
         arguments = partial(self._fill_references, item) if item.references else item.arguments
+        if reading := job_reading(item.name, item.arguments):
+            arguments = partial(self._when_ended, reading, item.arguments)
         if item.name == READ_RESULT:
             record = await self._ledger.call_builtin(item.name, arguments, partial(self._read_saved, item))
         else:
@@ -153,6 +161,11 @@ class BatchRun:
         except (MalformedJson, RecursionError) as error:
             return _Entry(encode(Result.unreadable(item.name, error).entry()), True)
 
+    async def _when_ended(self, reading: Reading, arguments: Json) -> Json:
+        """Wait for a job before its results are read, and so before the call counts towards any limit."""
+        await follow(self._ledger.caller, reading.id, cancel=reading.cancel, seconds=None)
+        return arguments
+
     async def _fill_references(self, item: Item) -> Json:
         ledger = self._ledger
         results: dict[Source, Result] = {}
@@ -160,6 +173,8 @@ class BatchRun:
             if isinstance(source, int):
                 results[source] = ledger.records[source].result
             else:
+                if source[0].startswith(OWN_ID_PREFIX):
+                    await follow(ledger.caller, source[0], cancel=False, seconds=None)
                 results[source] = await ledger.saved.result(ledger.caller.context, *source)
         try:
             arguments = await in_callers_thread(

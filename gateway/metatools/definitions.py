@@ -235,3 +235,4 @@ class Reading(_Input):
     context: int = Field(0, ge=0, le=100)
     ignore_case: bool = Field(False, alias="ignoreCase")
     regex: bool = False
+    cancel: bool = False  # Stop the work, if the id is that of a `StillRunning` answer.

@@ -84,6 +84,14 @@ class Envelope:
             body |= self._first_that_fits(body, "next", _HOW_TO_READ_ON)
         return encode(body)
 
+    def finish_unfinished(self, error: Json, result_id: str, completed: int, running: list[str]) -> bytes:
+        """Say how far the work has come. The kind and the id fit at any limit, and the rest if it can."""
+        body: Json = {"ok": False, "error": {**error, "message": ""}, "resultId": result_id}
+        body["completedToolCalls"] = completed
+        body["error"]["message"] = clip(error["message"], self._room_after(body))
+        body |= self._first_that_fits(body, "unfinished", [running] if running else [])
+        return encode(body | self._earlier(body))
+
     def _room_after(self, body: Json) -> int:
         return self._limit - len(encode(body))
 

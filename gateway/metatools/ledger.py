@@ -46,6 +46,7 @@ class Record:
     error: Exception | None = None  # Why there is no result, or no selection.
     selection: Result | None = None
     shown: Result | None = None  # The selection or the result, with markers for its attachments.
+    entry: bytes | None = None  # What a batch's answer shows of it.
 
     @property
     def to_save(self) -> tuple[Result, Result]:
@@ -97,11 +98,11 @@ class Ledger:
         )
         return record.shown
 
-    async def save(self, records: list[Record] | None = None) -> Json:
+    async def save(self, records: list[Record] | None = None, result_id: str | None = None) -> Json:
         """Save these calls, or all. The answer holds their ``resultId``, or ``notSaved`` with the reason."""
         results = [each.to_save for each in records or self.records]
         try:
-            return {"resultId": await self.saved.save(self.caller.context, results)}
+            return {"resultId": await self.saved.save(self.caller.context, results, result_id)}
         except StoreError as error:
             return {"notSaved": str(error)}
 

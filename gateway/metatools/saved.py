@@ -104,12 +104,24 @@ class SavedResults:
         """The owner is part of the key, so another caller's id is simply not there."""
         return digest([*context.owner, result_id])
 
-    async def save(self, context: RequestContext, results: Sequence[tuple[Result, Result]]) -> str:
+    async def save(
+        self, context: RequestContext, results: Sequence[tuple[Result, Result]], result_id: str | None = None
+    ) -> str:
         """Each result comes whole, and as pages are to show it, with markers in place of its media."""
-        result_id = secrets.token_urlsafe(16)
+        result_id = result_id or secrets.token_urlsafe(16)
         blob = await in_callers_thread(_pack, results)
         await self._store.save_blob(context.identity.id, self._key(context, result_id), blob, self._quota)
         return result_id
+
+    async def save_outcome(self, context: RequestContext, job_id: str, outcome: bytes) -> None:
+        """Keep how a detached job ended, within its caller's share."""
+        key = self._key(context, f"outcome of {job_id}")
+        await self._store.save_blob(context.identity.id, key, outcome, self._quota)
+
+    async def outcome(self, context: RequestContext, job_id: str) -> bytes | None:
+        return await self._store.read_blob(
+            self._key(context, f"outcome of {job_id}"), 0, self._quota.owner_bytes
+        )
 
     async def result(self, context: RequestContext, result_id: str, call: int | None) -> Result:
         """A saved call's result, which has the same data as it had when it was new."""

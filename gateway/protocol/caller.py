@@ -1,9 +1,10 @@
 """The one form of a request's sender, between the edge that received it and the edge that serves it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from gateway.protocol.codec import Json
 from gateway.protocol.messages import LOG, LOG_LEVELS, PROGRESS, RequestId
@@ -11,6 +12,8 @@ from gateway.protocol.messages import LOG, LOG_LEVELS, PROGRESS, RequestId
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """Who a key or a token stands for, and what the config grants them."""
+
     id: str  # Unique across keys and tokens; state is kept under it.
     name: str
     claims: Mapping[str, Any] = field(default_factory=dict)
@@ -54,6 +57,18 @@ class RequestContext:
         return (self.identity.id, self.endpoint, *self.route.values())
 
 
+class LongWork(Protocol):
+    """Work that goes on as a job, under an id, if it is still running after ``wait`` seconds."""
+
+    wait: float | None
+
+    def unfinished(self, job_id: str, *, cancelled: bool) -> Json:
+        """Return the tool result that says how far the work has come."""
+
+    async def save(self, job_id: str) -> None:
+        """Save what the work has to keep, now that it has ended."""
+
+
 class Caller(ABC):
     """A request's sender, and the way back to it."""
 
@@ -67,6 +82,8 @@ class Caller(ABC):
     progress_token: RequestId | None = None
     # Set when nobody is waiting for the answer, or the caller lost access: start no further call.
     stopped: bool = False
+    waits: tuple[str, ...] = ()
+    takes_tasks: bool = False  # Whether the client declared the tasks extension.
 
     @abstractmethod
     def notify(self, method: str, params: Json) -> None:
@@ -75,6 +92,29 @@ class Caller(ABC):
     @abstractmethod
     def ask(self, method: str, params: Json) -> Awaitable[Json]:
         """Put a question to the client, in whichever way its era needs."""
+
+    @abstractmethod
+    def outlast(self, work: Coroutine[Any, Any, Json], long: LongWork) -> Awaitable[Json]:
+        """Return the work's result, or an answer with a job's id if the work takes too long."""
+
+    @abstractmethod
+    def detach(self) -> None:
+        """Have work that is inside ``outlast`` answer with its id now, since it is known to be long."""
+
+    @abstractmethod
+    def reach_job(self, job_id: str, order: Json) -> Awaitable[Json]:
+        """Poll, answer or cancel one of this caller's jobs. ``server/jobs.py`` describes the order."""
+
+    @contextmanager
+    def waiting_for(self, sentence: str) -> Iterator[None]:
+        """Mark a wait for someone other than the caller. The work is detached, and its status says why."""
+        self.waits += (sentence,)
+        self.detach()
+        try:
+            yield
+        finally:
+            index = self.waits.index(sentence)
+            self.waits = self.waits[:index] + self.waits[index + 1 :]
 
     def report_progress(self, params: Json) -> None:
         if self.progress_token is not None:

@@ -15,6 +15,7 @@ NAME = "Mcp-Name"
 PARAM = "Mcp-Param-"
 
 NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+NAMED_BY |= dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), "taskId")
 
 # Each header's name, and the path of the argument that it repeats.
 Marks = Mapping[str, tuple[str, ...]]

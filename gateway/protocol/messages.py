@@ -30,6 +30,7 @@ CLIENT_INFO_KEY = RESERVED + "clientInfo"
 SERVER_INFO_KEY = RESERVED + "serverInfo"
 LOG_LEVEL_KEY = RESERVED + "logLevel"
 SUBSCRIPTION_KEY = RESERVED + "subscriptionId"
+TASKS = RESERVED + "tasks"
 APPS_EXTENSION = {RESERVED + "ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}
 NOTICE_KEY = "dev.toolway/notice"
 OWN_ID_PREFIX = "toolway."  # Of the handles and question ids that a gateway gives out.
@@ -142,6 +143,10 @@ def object_in(container: Json, key: str) -> Json:
 def list_in(container: Json, key: str) -> list[Any]:
     value = value_of(container.get(key))
     return value if type(value) is list else []
+
+
+def declares(capabilities: Json, extension: str) -> bool:
+    return object_in(capabilities, "extensions").get(extension) is not None
 
 
 def text_block(text: str) -> Json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -183,9 +184,18 @@ class Send(Step):
         else:
             params = {**call.params, "uri" if call.method == RESOURCE else "name": target.original}
         # If the client got the upstream's question as it is, its retry would be a new call to confirm.
-        direct = call.via == "direct" and not call.confirmed
+        # A task's result cannot be a question at all.
+        direct = call.via == "direct" and not (call.confirmed or call.caller.takes_tasks)
         marks = target.tool.marks if target.tool else {}
-        request = Request(call.method, params, call.caller, call.on_progress, marks, direct)
+        request = Request(
+            call.method,
+            params,
+            call.caller,
+            call.on_progress,
+            marks,
+            direct,
+            partial(self._resolver.check_again, call),
+        )
         call.sent = True
         try:
             call.result = await target.view.instances[target.upstream].call(request)

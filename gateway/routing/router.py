@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
 from gateway.metatools.batch import execute_tools
 from gateway.metatools.ledger import Arguments, Ledger
+from gateway.metatools.long_calls import outlast
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
@@ -63,6 +64,14 @@ class Router:
             view = self._current.runtime.views.of(caller.context)
             if view.has_meta_tools and (name != READ_TOOLS or view.settings.read_tools):
                 return await self._call_meta_tool(view, caller, name, params)
+        if caller.takes_tasks:
+            view = self._current.runtime.views.of(caller.context)
+            return await outlast(
+                self._ledger(view, caller, name, params), self._call_directly(caller, params)
+            )
+        return await self._call_directly(caller, params)
+
+    async def _call_directly(self, caller: Caller, params: Json) -> Json:
         try:
             result: Json = await self._pipeline.run(Call(caller, TOOL, params, caller.report_progress))
         except (UpstreamError, Refused) as error:
@@ -73,12 +82,7 @@ class Router:
         if not params.keys().isdisjoint(RESUMING):
             raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
         if name != SEARCH_TOOLS:
-            meta = params.get("_meta", {})
-            toolbox = PipelineToolbox(
-                self._pipeline, caller, meta, "read_tools" if name == READ_TOOLS else "execute_tools"
-            )
-            ledger = Ledger(caller, toolbox, view.settings, self._current.runtime.saved, self._activity)
-            return await execute_tools(params.get("arguments"), ledger)
+            return await execute_tools(params.get("arguments"), self._ledger(view, caller, name, params))
         self._activity.searches.inc()
         while True:
             limit = caller.context.byte_limit(view.settings.max_output_bytes)
@@ -86,6 +90,11 @@ class Router:
             if view.config is self._current.runtime.config:  # A reload meanwhile may have hidden some tools.
                 return found
             view = self._current.runtime.views.of(caller.context)
+
+    def _ledger(self, view: View, caller: Caller, name: str, params: Json) -> Ledger:
+        via: Literal["execute_tools", "read_tools"] = "read_tools" if name == READ_TOOLS else "execute_tools"
+        toolbox = PipelineToolbox(self._pipeline, caller, params.get("_meta", {}), via)
+        return Ledger(caller, toolbox, view.settings, self._current.runtime.saved, self._activity)
 
     async def _get_prompt(self, caller: Caller, params: Json) -> Json:
         return dict(await self._pipeline.run(Call(caller, PROMPT, params, caller.report_progress)))

@@ -2,29 +2,47 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+import structlog
 
 from gateway.protocol import errors, messages
-from gateway.protocol.caller import Caller, RequestContext
-from gateway.protocol.codec import Json, value_of
+from gateway.protocol.caller import Caller, LongWork, RequestContext
+from gateway.protocol.codec import Json, MalformedJson, value_of
 from gateway.protocol.errors import BadRequest, Refused, RpcError
-from gateway.protocol.messages import Message, RequestId, notification
+from gateway.protocol.messages import TASKS, Message, RequestId, declares, notification
 from gateway.protocol.questions import adapt_question, check_askable, is_answer
 from gateway.protocol.revisions import MODERN
 from gateway.routing.runtime import Current
 from gateway.store import StoreError
 from gateway.store.bus import Bus
 
+if TYPE_CHECKING:
+    from gateway.server.jobs import Jobs
+
 # A client that falls this far behind loses notifications, but never a question or a response.
 MAX_UNSENT_BYTES = 4 * 2**20
 
-Ask = Callable[["ClientCaller", str, Json], Awaitable[Json]]
+log = structlog.get_logger()
+
+
+def as_rpc_error(error: BaseException, method: object) -> RpcError:
+    """Return what a client is told of an error, and log it if it is the gateway's own fault."""
+    if isinstance(error, RpcError):
+        return error
+    if isinstance(error, StoreError):
+        return RpcError(errors.INTERNAL_ERROR, str(error))
+    if isinstance(error, MalformedJson):  # An upstream's values are decoded only when they are needed.
+        return errors.OutcomeUnknown(f"The server answered, but its answer cannot be read: {error}.")
+    log.error("request.failed", method=str(method)[:100], exc_info=error)
+    return RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log has the details.")
 
 
 class Sink:
     """Takes the messages that a request sends before its response, such as progress and questions.
 
-    Each front has a subclass that writes them. This class drops them, which suits a parked request.
+    Each front has a subclass that writes them. This class drops them, which suits a parked job.
     """
 
     session: str | None = None  # The legacy session that the client named.
@@ -64,7 +82,7 @@ class ClientCaller(Caller):
         self,
         context: RequestContext,
         sink: Sink,
-        ask: Ask,
+        jobs: "Jobs",
         version: str,
         capabilities: Json,
         session: str | None = None,
@@ -72,8 +90,9 @@ class ClientCaller(Caller):
         progress_token: RequestId | None = None,
         request_id: RequestId | None = None,
     ) -> None:
-        self.context, self.sink, self._ask = context, sink, ask
+        self.context, self.sink, self._jobs = context, sink, jobs
         self.version, self.modern, self.capabilities = version, version == MODERN, capabilities
+        self.takes_tasks = self.modern and "extensions" in capabilities and declares(capabilities, TASKS)
         self.session, self.log_level = session, log_level
         self.progress_token, self.request_id = progress_token, request_id
         self.task = task = asyncio.current_task()
@@ -88,12 +107,21 @@ class ClientCaller(Caller):
         check_askable(self.capabilities, method, params)
         asked_at = self._loop.time()
         try:
-            return await self._ask(self, method, adapt_question(params, self.modern))
+            return await self._jobs.ask(self, method, adapt_question(params, self.modern))
         finally:
             self.started += self._loop.time() - asked_at  # The user's time does not count towards timeouts.
 
+    def outlast(self, work: Coroutine[Any, Any, Json], long: LongWork) -> Awaitable[Json]:
+        return self._jobs.outlast(self, work, long)
+
+    def detach(self) -> None:
+        self._jobs.detach_soon(self)
+
+    def reach_job(self, job_id: str, order: Json) -> Awaitable[Json]:
+        return self._jobs.reach(self.context, job_id, order)
+
     def redirect(self, sink: Sink, progress_token: RequestId | None, log_level: str | None) -> None:
-        """Send further messages elsewhere, when the work is parked or another request takes it up."""
+        """Send later messages elsewhere, since the work has left its request or another has taken it up."""
         self.sink, self.progress_token, self.log_level = sink, progress_token, log_level
 
     def request_ended(self) -> None:

@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
-import structlog
-
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
 from gateway.protocol.caller import RequestContext
-from gateway.protocol.codec import Json, MalformedJson
+from gateway.protocol.codec import Json
 from gateway.protocol.errors import BadRequest, RpcError
 from gateway.protocol.messages import Message, RequestId, meta_of, without_client_meta
 from gateway.protocol.questions import CAPABILITY_OF
@@ -26,14 +24,12 @@ from gateway.protocol.revisions import (
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current
 from gateway.routing.subscriptions import Listeners
-from gateway.server.caller import ClientCaller, LegacyQuestions, Sink
+from gateway.server.caller import ClientCaller, Sink, as_rpc_error
+from gateway.server.jobs import Jobs, Retry, signature_of
 from gateway.server.methods import LISTEN, EraMethods
-from gateway.server.parking import Forwarding, Parking, Retry
 from gateway.server.sessions import Sessions
-from gateway.store import Store, StoreError
+from gateway.store import Store
 from gateway.store.bus import EVERYONE
-
-log = structlog.get_logger()
 
 _ASKABLE = frozenset(CAPABILITY_OF.values())
 _MODERN_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
@@ -60,8 +56,7 @@ class Dispatcher:
     def __init__(self, current: Current, router: Router, listeners: Listeners, store: Store) -> None:
         self._current, self._router = current, router
         self._bus = bus = store.bus
-        self._parking, self._questions = Parking(current, bus), LegacyQuestions(current, bus)
-        self._forwarding = Forwarding(bus, self._parking)
+        self.jobs = Jobs(current, bus)
         self._sessions = Sessions(listeners, store)
         self._methods = EraMethods(router, listeners, self._sessions)
         self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
@@ -71,7 +66,7 @@ class Dispatcher:
 
     def stop_revoked_callers(self) -> None:
         """Apply a new config to what is in flight, so that a revoked caller starts no further call."""
-        for caller in [*self.open, *self._parking.callers()]:
+        for caller in [*self.open, *self.jobs.callers()]:
             if not self._current.runtime.gatekeeper.renew(caller.context):
                 caller.stop()
 
@@ -98,7 +93,7 @@ class Dispatcher:
                 capabilities, level = modern_terms(method, params, meta, context.headers)
                 session = sink.session if context.headers is None else None  # Only stdio has one.
                 caller = ClientCaller(
-                    context, sink, self._parking.ask, MODERN, capabilities, session, level, token, message.id
+                    context, sink, self.jobs, MODERN, capabilities, session, level, token, message.id
                 )
             if method is None or message.id is None:
                 await self._receive(message, context, sink.session)
@@ -107,15 +102,8 @@ class Dispatcher:
             if result is None:
                 return Answer(None)
             return Answer(messages.response(message.id, adapt_result(method, result, caller.version)))
-        except RpcError as error:
-            failure = error
-        except StoreError as error:
-            failure = RpcError(errors.INTERNAL_ERROR, str(error))
-        except MalformedJson as error:  # An upstream's values are decoded only when they are needed.
-            failure = errors.OutcomeUnknown(f"The server answered, but its answer cannot be read: {error}.")
-        except Exception:
-            log.exception("request.failed", method=str(method)[:100])
-            failure = RpcError(errors.INTERNAL_ERROR, "The gateway failed; its log has the details.")
+        except Exception as error:  # noqa: BLE001 (an unexpected one is logged)
+            failure = as_rpc_error(error, method)
         status = _MODERN_STATUS.get(failure.code, 200) if version == MODERN else 200
         status = failure.status if isinstance(failure, BadRequest) else status
         return Answer(
@@ -136,7 +124,7 @@ class Dispatcher:
         else:
             version, capabilities, level = await self._sessions.terms(context, session)
         return ClientCaller(
-            context, sink, self._questions.ask, version, capabilities, session, level, token, request_id
+            context, sink, self.jobs, version, capabilities, session, level, token, request_id
         )
 
     async def _run(self, caller: ClientCaller, method: str, params: Json) -> Json | None:
@@ -155,10 +143,10 @@ class Dispatcher:
                     retry = Retry(
                         caller.context.owner, method, params, caller.progress_token, caller.log_level
                     )
-                    return await self._forwarding.resume(owner, retry, sink)
+                    return await self.jobs.resume(owner, retry, sink)
                 if not _ASKABLE.isdisjoint(caller.capabilities):
                     work = self._router.handle(caller, method, params)
-                    return await self._parking.run(caller, method, params, work)
+                    return await self.jobs.run(caller, work, signature_of(method, params))
             return await self._router.handle(caller, method, params)
         except asyncio.CancelledError:
             if not caller.cancelled or (caller.task and caller.task.uncancel()):
@@ -192,7 +180,7 @@ class Dispatcher:
         """Take a notification, or the answer to a question."""
         method = message.method
         if method is None:
-            await self._questions.answer(context.identity.id, session, message)
+            await self.jobs.legacy_questions.answer(context.identity.id, session, message)
         elif method == messages.CANCELLED:
             key = (*context.owner, session, request_id := (message.params or {}).get("requestId"))
             if session and type(request_id) in (str, int) and not self._cancel(key):
@@ -228,16 +216,15 @@ class Dispatcher:
                 caller.stop()
 
     async def drain(self) -> None:
-        """Wait for the open requests, and for parked ones if another replica could bring their answers."""
-        while self.open or (self._bus.has_peers and self._parking.callers()):  # noqa: ASYNC110
+        """Wait for the open requests, and for the jobs that can still finish."""
+        while self.open or self.jobs.hold_up_a_drain():  # noqa: ASYNC110
             await asyncio.sleep(0.02)
-        await self._forwarding.tasks.finish()
+        await self.jobs.drain()
         await self._bus.flush()
 
     async def close(self) -> None:
         self._closed = True
         for caller in self.open:
             caller.cancel()
-        await self._forwarding.tasks.cancel()
         await self._sessions.tasks.cancel()
-        await self._parking.close()
+        await self.jobs.close()

@@ -4,12 +4,20 @@ from collections.abc import Awaitable, Callable
 
 from gateway.protocol import messages
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import InvalidParams
-from gateway.protocol.messages import IDENTIFICATION, LIST_CHANGED, SUBSCRIPTION_KEY, list_in, object_in
+from gateway.protocol.errors import MISSING_CAPABILITY, InvalidParams, RpcError
+from gateway.protocol.messages import (
+    IDENTIFICATION,
+    LIST_CHANGED,
+    SUBSCRIPTION_KEY,
+    TASKS,
+    list_in,
+    object_in,
+)
 from gateway.protocol.revisions import LEGACY, SUPPORTED
 from gateway.routing.router import Router
 from gateway.routing.subscriptions import Listeners
 from gateway.server.caller import ClientCaller
+from gateway.server.jobs import as_task
 from gateway.server.sessions import Sessions, new_session
 
 Method = Callable[[ClientCaller, Json], Awaitable[Json]]
@@ -18,11 +26,17 @@ LISTEN = "subscriptions/listen"
 
 
 class EraMethods:
-    """Handshakes, session settings and listening streams, in one table of methods for each era."""
+    """Handshakes, session settings, tasks and listening streams, in one table of methods for each era."""
 
     def __init__(self, router: Router, listeners: Listeners, sessions: Sessions) -> None:
         self._router, self._listeners = router, listeners
-        self.modern: dict[str, Method] = {"server/discover": self._discover, LISTEN: self._listen}
+        self.modern: dict[str, Method] = {
+            "server/discover": self._discover,
+            LISTEN: self._listen,
+            "tasks/get": _get_task,
+            "tasks/update": _update_task,
+            "tasks/cancel": _cancel_task,
+        }
         self.legacy: dict[str, Method] = {
             "initialize": self._initialize,
             "ping": self._ping,
@@ -41,7 +55,9 @@ class EraMethods:
         return {}
 
     async def _discover(self, caller: ClientCaller, params: Json) -> Json:
-        return {"supportedVersions": SUPPORTED, **await self._router.describe(caller.context)}
+        description = await self._router.describe(caller.context)
+        description["capabilities"].setdefault("extensions", {})[TASKS] = {}
+        return {"supportedVersions": SUPPORTED, **description}
 
     async def _listen(self, caller: ClientCaller, params: Json) -> Json:
         if type(params.get("notifications")) is not dict:
@@ -66,3 +82,26 @@ class EraMethods:
                 notify(*each)
             await caller.stay_open()
         return tag
+
+
+async def _get_task(caller: ClientCaller, params: Json) -> Json:
+    return as_task(await caller.reach_job(_task_id(caller, params), {}))
+
+
+async def _update_task(caller: ClientCaller, params: Json) -> Json:
+    await caller.reach_job(_task_id(caller, params), {"answers": params.get("inputResponses")})
+    return {}
+
+
+async def _cancel_task(caller: ClientCaller, params: Json) -> Json:
+    await caller.reach_job(_task_id(caller, params), {"cancel": True, "wait": 1})
+    return {}
+
+
+def _task_id(caller: ClientCaller, params: Json) -> str:
+    if not caller.takes_tasks:
+        required: Json = {"requiredCapabilities": {"extensions": {TASKS: {}}}}
+        raise RpcError(MISSING_CAPABILITY, f"Declare the extension {TASKS} to use tasks.", required)
+    if type(task_id := params.get("taskId")) is not str:
+        raise InvalidParams("`taskId` must be a string.")
+    return task_id

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gateway.config import ConfigError
-from gateway.server import parking
+from gateway.server import forwarding
 from gateway.store import bus
 from tests.support import mock
 from tests.support.client import (
@@ -255,8 +255,8 @@ async def test_a_flood_of_notifications_does_not_displace_a_forwarded_result(pai
 
 
 async def test_a_forwarded_call_is_awaited_while_its_owner_answers_and_no_longer(pair, upstream, monkeypatch):
-    monkeypatch.setattr(parking, "CHECK_INTERVAL", 0.01)
-    monkeypatch.setattr(parking, "MAX_UNANSWERED_CHECKS", 20)
+    monkeypatch.setattr(forwarding, "CHECK_INTERVAL", 0.01)
+    monkeypatch.setattr(forwarding, "MAX_UNANSWERED_CHECKS", 20)
     up = await upstream()
     await pair.start(upstreams={"up": {"url": up.url}})
     client = await pair.client(answer=accept)

@@ -82,7 +82,8 @@ class Client:
             headers["Mcp-Session-Id"] = self.session
         if self.version == MODERN and message:
             headers["Mcp-Method"] = message["method"]
-            if name := message.get("params", {}).get("name") or message.get("params", {}).get("uri"):
+            params = message.get("params", {})
+            if name := params.get("name") or params.get("uri") or params.get("taskId"):
                 headers["Mcp-Name"] = name
         return headers | self.headers
 
