@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from gateway.upstreams.openapi import backend
+from tests.oauth.authority import CLIENT, Authority
 from tests.openapi.rig import INTEGER, Recorder, body, document, objects, operation, parameter
 from tests.support.client import text_of
 from tests.support.running import eventually, toolway, write_config
@@ -214,3 +215,47 @@ async def test_check_names_what_was_skipped_the_credential_and_a_moved_operation
     assert "api/list is withheld: it changed since `toolway pin`" in said
     assert '"tag:x" in `include` matches no tool' in said
     assert said.count("matches no tool") == 1
+
+
+async def test_an_oauth_token_is_sent_and_replaced_when_the_service_turns_it_down(connect, service):
+    authority = await Authority().start()
+
+    def guarded(request):
+        if request.headers.get("Authorization", "").removeprefix("Bearer ") in authority.access:
+            return web.json_response([])
+        return web.json_response({"message": "Bad credentials"}, status=401)
+
+    service.answers["/pets"] = guarded
+    oauth = {"grant": "client_credentials", "issuer": authority.url, **CLIENT}
+    try:
+        client = await connect(SHOP, **DIRECT, oauth=oauth)
+        for _ in range(2):
+            assert text_of(await client.call("list")) == '{"status":200,"body":[]}'
+            authority.access.clear()
+    finally:
+        await authority.runner.cleanup()
+    assert authority.grants == ["client_credentials"] * 2
+
+
+async def test_a_request_goes_through_the_configured_proxy(connect, service):
+    async with Recorder() as proxy:
+        await (await connect(SHOP, **DIRECT, proxy=proxy.url)).call("list")
+    assert [seen.target for seen in proxy.seen] == [f"{service.url}/pets"]
+    assert service.seen == []
+
+
+async def test_confirmation_and_limits_apply(connect, service):
+    client = await connect(SHOP, confirm="clear", limits={"calls_per_minute": 1})
+    assert "confirm" in await client.run("api__clear")
+    await client.run("api__list")
+    assert "Retry in" in await client.run("api__list")
+    assert [seen.method for seen in service.seen] == ["GET"]
+
+
+async def test_a_large_response_is_saved_and_can_be_selected_from(connect, service):
+    service.answers["/pets"] = lambda request: web.json_response([{"id": n} for n in range(20_000)])
+    client = await connect(SHOP)
+    saved = (await client.execute(("api__list", {})))["resultId"]
+    answer = await client.execute(("gateway__read_result", {"id": saved}, "body[-1].id"))
+    assert "19999" in json.dumps(answer["results"])
+    assert len(service.seen) == 1

@@ -120,6 +120,8 @@ def test_a_slash_is_encoded_kept_or_refused_as_the_file_says():
         (parameter("c", schema=STRING), {"admin": 1}, "no key 'admin'"),
         (parameter("c", schema={"type": "object"}), {"Other": 1}, "another parameter"),
         (parameter("c", schema={"type": "object"}), {"key": 1}, "another parameter"),
+        (parameter("c"), [1] * 10_001, "more than 10000 items"),
+        (parameter("c", style="deepObject"), {"k" * 30_000: [1] * 9000}, "more than 500 characters"),
         (parameter("c", required=True), None, "c is required"),
         (parameter("d"), "a", "no argument 'c'; there are: d, other"),
     ],

@@ -9,7 +9,14 @@ from typing import Any
 
 from gateway.protocol.codec import Json, encode
 from gateway.upstreams.openapi.schemas import FILE
-from gateway.upstreams.openapi.styles import BadValue, Parameter, as_pairs, percent_encoded, text_of
+from gateway.upstreams.openapi.styles import (
+    BadValue,
+    Parameter,
+    as_pairs,
+    check_size,
+    percent_encoded,
+    text_of,
+)
 
 JSON = "application/json"
 FORM = "application/x-www-form-urlencoded"
@@ -65,6 +72,7 @@ def written(body: Body, value: Any) -> tuple[str, bytes]:
         return _file(value, body.media_type)[1:]
     if type(value) is not dict:
         raise BadValue("it is sent as a form, so it must be an object")
+    check_size(value)
     fields = {name: each for name, each in value.items() if each is not None}
     return _form(body, fields) if body.kind == "form" else _multipart(body, fields)
 

@@ -55,6 +55,7 @@ class RequestBuilder:
             for argument, parameter in operation.parameters.items():
                 if (value := arguments.get(argument)) is None:
                     continue
+                styles.check_size(value)
                 if parameter.location == "path":
                     in_path[parameter.name] = styles.in_path(parameter, value)
                 elif parameter.location == "header":

@@ -7,6 +7,10 @@ from urllib.parse import quote
 
 from gateway.protocol.codec import encode
 
+# Servers take far less than these. Writing more would hold up other callers, since each item repeats its name.
+MAX_ITEMS = 10_000
+MAX_NAME_LENGTH = 500
+
 _PRINTABLE_ASCII = re.compile(r"[ -~]*")
 # Of the reserved characters, those that no server takes for the end of a query's value, or for a space.
 _HARMLESS_RESERVED = ":/?@!$'()*,"
@@ -29,6 +33,22 @@ class Parameter:
     allow_reserved: bool = False
     takes_slashes: bool = False
     keys: frozenset[str] | None = None  # The keys that an exploded object may have; None allows any.
+
+
+def check_size(value: Any) -> None:
+    """Refuse a value that has too many items, or too long a name for one, to be a parameter or a form."""
+    queue = [(value, 0)]
+    for each, name_length in queue:
+        if name_length > MAX_NAME_LENGTH:
+            raise BadValue(f"its keys come to more than {MAX_NAME_LENGTH} characters")
+        if type(each) not in (list, dict):
+            continue
+        if len(queue) + len(each) > MAX_ITEMS:
+            raise BadValue(f"it has more than {MAX_ITEMS} items")
+        if type(each) is list:
+            queue += [(item, name_length + 1) for item in each]
+        else:
+            queue += [(item, name_length + len(key)) for key, item in each.items()]
 
 
 def text_of(value: Any) -> str:
