@@ -45,7 +45,7 @@ def test_an_operation_becomes_a_tool():
     file = document({"/pets/{id}": {"parameters": [parameter("id", "path", INTEGER)], "put": put}})
     assert tools_of(file)["pets/update"] == {
         "name": "pets/update",
-        "description": "Update a pet\nPUT /pets/{id} (pets, admin)\nIt replaces every field.",
+        "description": "Update a pet.\nPUT /pets/{id} (pets, admin)\nIt replaces every field.",
         "inputSchema": {
             "type": "object",
             "properties": {

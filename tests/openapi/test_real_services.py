@@ -1,18 +1,23 @@
-"""Gitea, Kubernetes and GitHub's published file, none of which we wrote."""
+"""Gitea, Kubernetes, FastAPI and GitHub's published file, none of which we wrote."""
 
 import base64
 import json
+from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
+from tests.bench.packages import Package
 from tests.openapi.rig import GITHUB, GITHUB_OPENAPI, service_of
 from tests.support.client import text_of
 from tests.support.gitea import ADMIN, Gitea
 from tests.support.kubernetes import kubernetes
+from tests.support.programs import started
+from tests.support.running import free_port
 
 pytestmark = pytest.mark.external
 
+FASTAPI = Package("pypi", "fastapi", "0.163.2", ("uvicorn==0.58.0", "python-multipart==0.0.37"))
 METHODS = {"get", "put", "post", "delete", "options", "head", "patch", "trace"}
 
 
@@ -146,3 +151,30 @@ async def test_every_operation_converts_or_is_named_and_search_can_show_it(name,
         if not answer["hasMore"]:
             break
     assert len(set(shown)) == len(service.operations)
+
+
+async def test_a_service_whose_file_fastapi_writes_in_openapi_3_1(serve, tmp_path):
+    FASTAPI.install()
+    port = free_port()
+    command = [FASTAPI.program("python"), Path(__file__).with_name("fastapi_server.py"), port]
+    with started(command, port, tmp_path / "server.log") as process:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            client = await (
+                await serve(upstreams={"f": {"openapi": f"{url}/openapi.json", "url": url}})
+            ).client()
+            tree = {"name": "a", "children": [{"name": None, "children": []}]}
+            given = {"file_path": "a/b c", "tag": ["x,y", "z"], "x-trace": "t 1", "theme": "dark"}
+            files = [{"filename": "a.txt", "text": "é"}, {"filename": "b", "base64": "AP8="}]
+            answer = await client.execute(
+                ("f__plant", {**given, "body": tree}),
+                ("f__upload", {"body": {"files": files, "cover": "c", "note": "a\r\nb", "count": 2}}),
+                ("f__sign_in", {"body": {"user": "a&b=c +"}}),
+            )
+        finally:
+            process.kill()
+    assert bodies(answer) == [
+        [*given.values(), tree],
+        [[["a.txt", "c3a9"], ["b", "00ff"], ["cover", "63"]], "a\r\nb", 2],
+        "a&b=c +",
+    ]

@@ -122,6 +122,7 @@ def test_a_slash_is_encoded_kept_or_refused_as_the_file_says():
         (parameter("c", schema={"type": "object"}), {"key": 1}, "another parameter"),
         (parameter("c"), [1] * 10_001, "more than 10000 items"),
         (parameter("c", style="deepObject"), {"k" * 30_000: [1] * 9000}, "more than 500 characters"),
+        (parameter("c", schema={"anyOf": [STRING, {"type": "null"}]}), {"admin": 1}, "no key 'admin'"),
         (parameter("c", required=True), None, "c is required"),
         (parameter("d"), "a", "no argument 'c'; there are: d, other"),
     ],

@@ -34,9 +34,12 @@ _NOT_THE_CALLERS = re.compile(
 # These hold credentials, or are shown in another form.
 _NOT_SHOWN = re.compile(r"cookie|auth|key|secret|session|csrf|xsrf|access|^(link|location)$", re.IGNORECASE)
 _PATH_NAME = re.compile(
-    r"path|file_?name|branch|basehead|^(ref|tag|arn|ur[il])(_?name)?$|^\+|\+$", re.IGNORECASE
+    r"path|(file|package|page)_?name|branch|^(base|head|basehead|ref|tag|arn|ur[il])(_?name)?$|^\+|\+$",
+    re.IGNORECASE,
 )
-_PATH_DESCRIPTION = re.compile(r"\b(path(?! param)|git ref|url.encoded|slash|ARN\b)", re.IGNORECASE)
+_PATH_DESCRIPTION = re.compile(
+    r"\b(path(?! param)|git ref|url.encoded|slash|ARN\b|name of .{0,14}(branch|package))", re.IGNORECASE
+)
 _ANNOTATIONS = {
     "GET": {"readOnlyHint": True},
     "HEAD": {"readOnlyHint": True},
@@ -154,9 +157,10 @@ class Converter:
         if self._document.is_swagger:
             collection = as_text(node.get("collectionFormat"))
             explode, delimiter = collection == "multi", _SWAGGER_DELIMITERS.get(collection, ",")
-        keys = frozenset(self._schemas.properties(schema))
-        free_form = schema.get("additionalProperties") or (
-            not keys and schema.get("type") in (None, "object")
+        keys, choices = frozenset(self._schemas.properties(schema)), self._schemas.choices(schema)
+        free_form = any(
+            each.get("additionalProperties") or (not keys and each.get("type", "object") == "object")
+            for each in choices[1:] or choices
         )
         reserved = node.get("allowReserved") is True or node.get("x-multi-segment") is True
         return Parameter(
@@ -249,7 +253,7 @@ class Converter:
         for name, schema in fields.items():
             if self._schemas.is_file(schema):
                 files[name] = FILE
-            elif self._schemas.is_file(schema.get("items")):
+            elif any(self._schemas.is_file(each.get("items")) for each in self._schemas.choices(schema)):
                 files[name] = {"type": "array", "items": FILE}
         return files
 
@@ -327,6 +331,8 @@ def _description(method: str, path: str, node: Json) -> str:
     summary, details = as_text(node.get("summary")), as_text(node.get("description"))
     if summary == details or (not summary and len(details) <= _MAX_SUMMARY_LENGTH):
         summary, details = details, ""
+    if summary[-1:].isalnum():  # Search shows a first sentence, which should not run on into the path.
+        summary += "."
     route = f"{method} {path}"
     if tags := tags_of(node):
         route += f" ({', '.join(tags)})"

@@ -125,10 +125,13 @@ class Schemas:
                 queue += [part for key in ("allOf", "anyOf", "oneOf") for part in as_list(each.get(key))]
         return found
 
-    def is_file(self, node: Any) -> bool:
+    def choices(self, node: Any) -> list[Json]:
+        """A schema and its branches, since OpenAPI 3.1 writes an optional value as a choice with null."""
         schema = self._document.resolve(node)
-        choices = map(self._document.resolve, as_list(schema.get("anyOf") or schema.get("oneOf")))
-        return any(map(_is_binary, [schema, *choices]))
+        return [schema, *map(self._document.resolve, as_list(schema.get("anyOf") or schema.get("oneOf")))]
+
+    def is_file(self, node: Any) -> bool:
+        return any(map(_is_binary, self.choices(node)))
 
 
 def _is_binary(schema: Json) -> bool:
@@ -150,6 +153,8 @@ def _with_openapi_keywords(schema: Json, node: Json) -> Json:
             schema[exclusive] = schema.pop(inclusive)
     if schema.get("format") == "int-or-string":  # Kubernetes calls it a string in its Swagger file.
         schema["type"] = ["integer", "string"]
+    if schema.get("type", "array") not in ("array", ["array", "null"]):  # Kubernetes says it of strings too.
+        schema.pop("uniqueItems", None)
     if "enum" in schema and schema.get("type") == "string":  # YAML authors leave the quotes off.
         schema["enum"] = [
             each if each is None or type(each) is str else _text(each) for each in schema["enum"]

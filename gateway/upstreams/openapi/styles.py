@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from gateway.protocol.codec import encode
 
-# Servers take far less than these. Writing more would hold up other callers, since each item repeats its name.
+# Servers take far less. Writing more would hold up other callers, since each item repeats its name.
 MAX_ITEMS = 10_000
 MAX_NAME_LENGTH = 500
 
