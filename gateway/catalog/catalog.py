@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import structlog
 
 from gateway.catalog.listing import MAX_INSTRUCTIONS, NAME_IN_TEXT, SENTENCE_END, Item, Listing
-from gateway.catalog.names import RESERVED
-from gateway.catalog.resources import Permits, Resources
+from gateway.catalog.names import RESERVED, Names
+from gateway.catalog.resources import Permissions, Resources
 from gateway.catalog.tools import Tool
 
 T = TypeVar("T")
@@ -22,8 +22,8 @@ _MAX_LOGGED = 20
 class Visibility:
     """The rules of one endpoint and one policy. It remembers their outcome for each listing in use."""
 
-    def __init__(self, keeps: Callable[[Tool], bool], permits: Permits) -> None:
-        self.keeps, self.permits = keeps, permits
+    def __init__(self, keeps: Callable[[Tool], bool], policy: Permissions) -> None:
+        self.keeps, self.policy = keeps, policy
         self._masks: WeakKeyDictionary[Listing, bytes] = WeakKeyDictionary()
 
     def mask(self, listing: Listing) -> bytes:
@@ -127,13 +127,16 @@ class Catalog:
 
     @cached_property
     def prompts(self) -> dict[str, Item]:
-        named = (prompt for listing in self.listings for prompt in listing.prompts)
-        permits = self._visibility.permits
-        return _unique((name, item) for name, item in named if permits(item.upstream, item.original))
+        return _unique(
+            (name, item)
+            for listing in self.listings
+            for name, item in listing.prompts
+            if self._visibility.policy.permits(Names.of(item.upstream, listing.prefix, item.original))
+        )
 
     @cached_property
     def resources(self) -> Resources:
-        return Resources(self.listings, self._visibility.permits)
+        return Resources(self.listings, self._visibility.policy)
 
 
 def _unique(named: Iterable[tuple[str, T]]) -> dict[str, T]:

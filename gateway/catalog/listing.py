@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from gateway.catalog.names import published_name
+from gateway.catalog.names import Names, published_name
 from gateway.catalog.pins import ABOUT, UpstreamPins, difference
 from gateway.catalog.tools import Tool, shape_tool
 from gateway.config.fields import matcher
@@ -57,9 +57,6 @@ class RawListing:
         by_tag = tuple(glob.removeprefix("tag:").strip() for glob in globs if glob.startswith("tag:"))
         return any(map(matcher(by_tag), tags))
 
-    def keeps(self, settings: UpstreamSettings, name: str) -> bool:
-        return self.picks(settings.include, name) and not self.picks(settings.exclude, name)
-
 
 @dataclass(frozen=True, slots=True)
 class Item:
@@ -90,6 +87,7 @@ class Listing:
     raw: RawListing
     instructions: str = ""
     originals: list[str] = field(default_factory=list)  # Every tool's name, before any filter.
+    names: list[Names] = field(default_factory=list)  # The same, with all that a glob may match.
     tools: list[Tool] = field(default_factory=list)
     # The next four hold the same tools. They are made once here, so that no catalog has to.
     searchable: list[Tool] = field(default_factory=list)
@@ -114,7 +112,7 @@ def build_listing(
     _add_about(listing, pins)
     for name, reason in raw_listing.skipped.items():
         listing.originals.append(name)
-        if raw_listing.keeps(settings, name):
+        if _is_kept(settings, _note_names(listing, settings, name)):
             listing.withheld.append(Withheld(name, reason))
     prompts = _items(upstream, raw_listing.prompts, "name")
     listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
@@ -123,19 +121,30 @@ def build_listing(
     return listing
 
 
+def _note_names(listing: Listing, settings: UpstreamSettings, original: str) -> Names:
+    renamed = settings.tools[original].name if original in settings.tools else None
+    names = Names.of(listing.upstream, listing.prefix, original, renamed, listing.raw.tags.get(original, ()))
+    listing.names.append(names)
+    return names
+
+
+def _is_kept(settings: UpstreamSettings, names: Names) -> bool:
+    return names.granted_by(settings.include) and not names.restricted_by(settings.exclude)
+
+
 def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: UpstreamPins | None) -> None:
     fields, name = _named(raw, "name")
     if name is None:
         listing.withheld.append(Withheld("?", "it has no name"))
         return
     listing.originals.append(name)
-    if not listing.raw.keeps(settings, name):
+    if not _is_kept(settings, names := _note_names(listing, settings, name)):
         return
     try:
         if pins is not None and (change := difference(pins.get(name, []), parse(raw))):
             listing.withheld.append(Withheld(name, change, pinned=True))
         else:
-            tool = shape_tool(listing.upstream, listing.prefix, settings, name, fields, listing.raw.modern)
+            tool = shape_tool(names, listing.prefix, settings, fields, listing.raw.modern)
             _file(listing, tool)
     except (ValueError, RecursionError) as error:
         listing.withheld.append(Withheld(name, str(error)))

@@ -12,16 +12,19 @@ from urllib.parse import unquote
 from pydantic import AnyUrl
 
 from gateway.catalog.listing import Item, Listing
+from gateway.catalog.names import Names
 from gateway.protocol.codec import Json
 
 _WRAPPED = re.compile(r"toolway://([\w-]+)/(.+)|ui://toolway/([\w-]+)/(.+)", re.ASCII | re.DOTALL)
 _EXPRESSION = re.compile(r"\{[^{}]*\}")
 
 
-class Permits(Protocol):
-    """Says whether a policy lets its caller use the thing that has these names."""
+class Permissions(Protocol):
+    """What a catalog needs to know of a caller's policy."""
 
-    def __call__(self, upstream: str, *names: str, aliases: Sequence[str] = ()) -> bool: ...
+    def permits(self, names: Names) -> bool: ...
+
+    def permits_resource(self, upstream: str, names: Sequence[str], aliases: Sequence[str]) -> bool: ...
 
 
 def wrap(upstream: str, uri: str) -> str:
@@ -42,15 +45,21 @@ def normalised(uri: str) -> str:
     return f"{scheme}://{host}{slash and posixpath.normpath('/' + path.lstrip('/'))}"
 
 
+def _query_of(uri: str) -> str:
+    """Return the query and the fragment, with the mark that begins them."""
+    found = re.search("[?#].*", uri.strip(), re.DOTALL)
+    return found[0] if found else ""
+
+
 class Resources:
     """Holds the resources and templates of a catalog, and finds the upstream that a URI belongs to."""
 
-    def __init__(self, listings: Sequence[Listing], permits: Permits) -> None:
+    def __init__(self, listings: Sequence[Listing], policy: Permissions) -> None:
         self._listings = [listing for listing in listings if listing.supports("resources")]
-        self._permits = permits
+        self._policy = policy
         self.upstreams = [listing.upstream for listing in self._listings]
         self._claims: dict[str, dict[str, None]] = {}
-        self._labels: dict[tuple[str, str], list[str]] = {}
+        self._by_path: dict[tuple[str, str], list[Item]] = {}
         self._patterns: list[tuple[Item, re.Pattern[str]]] = []
         for listing in self._listings:
             self._add(listing)
@@ -60,8 +69,7 @@ class Resources:
         for uri in [*apps, *(item.original for item in [*listing.resources, *listing.templates])]:
             self._claims.setdefault(uri, {})[listing.upstream] = None
         for item in listing.resources:
-            labels = self._labels.setdefault((item.upstream, normalised(item.original).lower()), [])
-            labels += item.label, item.original
+            self._by_path.setdefault((item.upstream, normalised(item.original).lower()), []).append(item)
         for item in listing.templates:
             # As a glob, since fnmatch's patterns never backtrack without bound.
             pattern = fnmatch.translate("*".join(map(glob.escape, _EXPRESSION.split(item.original))))
@@ -81,23 +89,33 @@ class Resources:
         ]
 
     def permitted(self, upstream: str, uri: str) -> bool:
-        """Policy matches a resource by its URI and by its name, however the URI is spelt."""
-        plain = normalised(uri)
-        names = [
-            plain,
-            *self._labels.get((upstream, plain.lower()), ()),
-            *self._templates_of(upstream, plain),
-        ]
-        return self._permits(upstream, *names, aliases=[uri, *self._templates_of(upstream, uri)])
+        """Policy matches a resource by its URI, its name and its templates, however the URI is spelt.
+
+        A server may or may not ignore a query. So ``allow`` must hold for the URI with its query, while
+        ``deny`` also sees it without, and sees every listed resource that differs only in the query.
+        """
+        plain, query = normalised(uri), _query_of(uri)
+        similar = self._by_path.get((upstream, plain.lower()), [])
+        same = [item for item in similar if _query_of(item.original) == query]
+        by_path = self._templates_of(upstream, plain)
+        templates = by_path
+        if query:
+            fitting = self._templates_of(upstream, plain + query)
+            templates = [item for item in fitting if item in by_path or _query_of(item.original)]
+        names = [plain + query, *_names(same + templates)]
+        aliases = [uri, plain, *_names(similar + by_path + self._templates_of(upstream, uri))]
+        return self._policy.permits_resource(upstream, names, aliases)
 
     def label(self, upstream: str, uri: str) -> str:
         """The name of the resource, or of its template."""
-        labels = self._labels.get((upstream, normalised(uri).lower())) or self._templates_of(upstream, uri)
-        return labels[0] if labels else "unlisted"
+        similar = self._by_path.get((upstream, normalised(uri).lower()), [])
+        items = (
+            [item for item in similar if item.original == uri] or similar or self._templates_of(upstream, uri)
+        )
+        return items[0].label if items else "unlisted"
 
-    def _templates_of(self, upstream: str, uri: str) -> list[str]:
-        fitting = (item for item, fits in self._patterns if item.upstream == upstream and fits.match(uri))
-        return [name for item in fitting for name in (item.label, item.original)]
+    def _templates_of(self, upstream: str, uri: str) -> list[Item]:
+        return [item for item, fits in self._patterns if item.upstream == upstream and fits.match(uri)]
 
     def claimants(self, uri: str) -> list[str]:
         """The upstreams that list this URI or, if none does, have a template for it."""
@@ -115,3 +133,7 @@ class Resources:
             return None
         upstream, original = (match[1], match[2]) if match[1] else (match[3], f"ui://{match[4]}")
         return (upstream, original) if upstream in self.upstreams else None
+
+
+def _names(items: list[Item]) -> list[str]:
+    return [name for item in items for name in (item.label, item.original)]

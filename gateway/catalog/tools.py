@@ -5,8 +5,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from gateway.catalog.names import published_name
-from gateway.config.fields import matcher
+from gateway.catalog.names import Names, published_name
 from gateway.config.upstream import ToolOverride, UpstreamSettings
 from gateway.protocol.codec import (
     FIELDS,
@@ -37,10 +36,12 @@ class Tool:
     original: str
     short_name: str  # The original, or what the config renames it to.
     name: str
+    names: Names
     definition: Json  # Its values are still ``Raw``.
     exposed: bool
     searchable: bool
     read_only: bool
+    destructive: bool
     confirm: bool
     checked: bool
     marks: Marks
@@ -51,11 +52,9 @@ class Tool:
         return text
 
 
-def shape_tool(
-    upstream: str, prefix: str, settings: UpstreamSettings, original: str, fields: Json, modern: bool
-) -> Tool:
+def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Json, modern: bool) -> Tool:
     """Raises ``ValueError``, with the reason, for a tool that cannot be published."""
-    definition = _well_formed(fields, modern)
+    upstream, original, definition = names.upstream, names.original, _well_formed(fields, modern)
     override = settings.tools.get(original, _AS_IT_IS)
     definition["name"] = name = published_name(prefix, override.name or original)
     if override.description is not None:
@@ -63,13 +62,11 @@ def shape_tool(
 
     annotations = object_in(definition, "annotations")
     read_only = annotations.get("readOnlyHint") is True
-    if settings.read_only_tools is not None and read_only != bool(
-        matcher(settings.read_only_tools)(original)
-    ):
+    if settings.read_only_tools is not None and read_only != names.granted_by(settings.read_only_tools):
         read_only = not read_only
         definition["annotations"] = Raw(encode({**annotations, "readOnlyHint": read_only}))
 
-    exposed = bool(matcher(settings.expose)(original))
+    exposed = names.granted_by(settings.expose)
     if exposed and "outputSchema" in definition and not _compiles(definition["outputSchema"]):
         del definition["outputSchema"]  # Clients compile these as they list, and one failure costs the list.
     # Marks only matter on an HTTP hop: the upstream's, or the client's for an exposed tool.
@@ -81,11 +78,14 @@ def shape_tool(
         original,
         override.name or original,
         name,
+        names,
         definition,
         exposed=exposed,
         searchable=not exposed and (not isinstance(audience, list) or "model" in audience),
         read_only=read_only,
-        confirm=bool(matcher(settings.confirm)(original)),
+        # The specification gives this hint a meaning only for a tool that is not read-only.
+        destructive=annotations.get("destructiveHint") is True and not read_only,
+        confirm=names.restricted_by(settings.confirm),
         checked=settings.check_arguments,
         marks=marks_of(parse(definition["inputSchema"])) if marked else _NO_MARKS,
         app_uri=app_uri if isinstance(app_uri, str) else None,

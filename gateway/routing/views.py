@@ -13,7 +13,6 @@ from gateway.catalog.listing import Listing
 from gateway.catalog.tools import Tool
 from gateway.config import Config
 from gateway.config.endpoint import EndpointSettings
-from gateway.config.fields import matcher
 from gateway.metatools.definitions import InvalidInput, Search
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import Refused
@@ -156,12 +155,11 @@ class View:
 
 
 def _keeps(endpoint: EndpointSettings, policy: Policy, tool: Tool) -> bool:
-    path = f"{tool.upstream}/{tool.original}"
     return (
         (tool.read_only or not endpoint.read_only)
-        and bool(matcher(endpoint.include)(path))
-        and not matcher(endpoint.exclude)(path)
-        and policy.permits(tool.upstream, tool.original, aliases=[tool.short_name])
+        and tool.names.path_granted_by(endpoint.include)
+        and not tool.names.path_restricted_by(endpoint.exclude)
+        and policy.permits(tool.names)
     )
 
 
@@ -210,7 +208,7 @@ class Views:
         if (visibility := self._visibilities.get(key)) is None:
             policy = Policy(context.identity)
             keeps = partial(_keeps, self._config.endpoints[context.endpoint], policy)
-            visibility = self._visibilities[key] = Visibility(keeps, policy.permits)
+            visibility = self._visibilities[key] = Visibility(keeps, policy)
         return visibility
 
     def _instance_key(self, upstream: str, context: RequestContext) -> object:
