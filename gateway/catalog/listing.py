@@ -13,7 +13,7 @@ from gateway.catalog.pins import ABOUT, UpstreamPins, difference
 from gateway.catalog.tools import Tool, shape_tool
 from gateway.config.fields import matcher
 from gateway.config.upstream import UpstreamSettings
-from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, parse, value_of
+from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, digest, parse, value_of
 from gateway.protocol.mending import mend_item
 
 MAX_DESCRIPTION, MAX_INSTRUCTIONS = 160, 8000  # characters
@@ -107,7 +107,7 @@ def build_listing(
     upstream: str, prefix: str, settings: UpstreamSettings, raw_listing: RawListing, pins: UpstreamPins | None
 ) -> Listing:
     listing = Listing(upstream, prefix, settings.description, raw_listing)
-    for raw in dict.fromkeys(map(bytes, raw_listing.tools)):  # Pages may overlap.
+    for raw in {digest(each): each for each in raw_listing.tools}.values():  # Pages may overlap.
         _add_tool(listing, settings, raw, pins)
     _add_about(listing, pins)
     for name, reason in raw_listing.skipped.items():
@@ -132,7 +132,7 @@ def _is_kept(settings: UpstreamSettings, names: Names) -> bool:
     return names.granted_by(settings.include) and not names.restricted_by(settings.exclude)
 
 
-def _add_tool(listing: Listing, settings: UpstreamSettings, raw: bytes, pins: UpstreamPins | None) -> None:
+def _add_tool(listing: Listing, settings: UpstreamSettings, raw: Raw, pins: UpstreamPins | None) -> None:
     fields, name = _named(raw, "name")
     if name is None:
         listing.withheld.append(Withheld("?", "it has no name"))
