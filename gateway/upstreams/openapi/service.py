@@ -50,7 +50,8 @@ class Service:
             self._convert(document, site)
         except (ValueError, RecursionError) as error:
             raise Unusable(_reason(error)) from None
-        self.credentials = list(dict.fromkeys(filter(None, map(_credential, schemes))))
+        in_order = sorted(schemes, key=lambda each: each.get("in") == "query")  # A header is the safer way.
+        self.credentials = list(dict.fromkeys(filter(None, map(_credential, in_order))))
         self.credential_names = frozenset(as_text(each.get("name")).lower() for each in schemes) - {""}
 
     def _convert(self, document: Document, site: Site) -> None:
