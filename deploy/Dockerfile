@@ -15,6 +15,13 @@ RUN --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
     && python3 -m venv /opt/toolway \
     && /opt/toolway/bin/pip install --constraint requirements.lock ".[traces]" \
     && /opt/toolway/bin/pip uninstall --yes pip
+# The sentence model of search, checked against its pinned hashes. The argument can name a mirror of the hub.
+ARG HF_ENDPOINT=https://huggingface.co
+RUN --mount=type=secret,id=ca,target=/etc/ssl/certs/ca-certificates.crt \
+    SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt \
+    /opt/toolway/bin/python -P -m gateway.search.download /opt/toolway/model \
+    && rm -rf /opt/toolway/model/.cache \
+    && chmod -R a+rX /opt/toolway/model
 
 FROM ${BASE_IMAGE}
 # Git serves `uvx --from git+...` and the Git server of the starter config.
@@ -36,6 +43,7 @@ ENV PATH=/opt/node/bin:/usr/local/bin:/usr/bin:/bin:/opt/toolway/bin \
     HOME=/cache \
     TOOLWAY_CONFIG=/etc/toolway/config.yaml \
     TOOLWAY_HOST=0.0.0.0 \
+    TOOLWAY_SEARCH_MODEL=/opt/toolway/model \
     TOOLWAY_STATE_DIR=/state
 USER 10001:10001
 WORKDIR /cache

@@ -7,6 +7,7 @@ and would leave the hub's client in memory for good.
 """
 
 import hashlib
+import os
 import sys
 from pathlib import Path
 
@@ -65,6 +66,9 @@ def download(folder: Path, name: str = DEFAULT_MODEL) -> None:
 
 
 if __name__ == "__main__":
+    # The files are small, so plain HTTPS serves as well as the hub's own transfer protocol.
+    for switch in "TELEMETRY", "PROGRESS_BARS", "XET":
+        os.environ[f"HF_HUB_DISABLE_{switch}"] = "1"
     try:
         download(Path(sys.argv[1]), *sys.argv[2:])
     except Exception as error:  # noqa: BLE001  The gateway logs this one line.

@@ -1,7 +1,6 @@
 """The life of a sentence model: it is fetched, loaded, and given each listing's tools, in the background."""
 
 import asyncio
-import os
 import sys
 import time
 import weakref
@@ -115,7 +114,6 @@ class SentenceModel:
             self._state_dir.mkdir(0o700, parents=True, exist_ok=True)
             child = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "gateway.search.download", folder, name),
-                env={**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.PIPE,

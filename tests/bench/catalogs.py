@@ -12,6 +12,7 @@ from tests.bench.calls import LATENCY, echo
 from tests.bench.clients import BenchError, HttpClient, http_session
 from tests.bench.contenders import FASTMCP_PROXY, TOOLWAY, TOOLWAYS, fastmcp, mock, serving
 from tests.bench.load import PATIENCE, Search
+from tests.bench.packages import KEPT_STATE
 from tests.bench.processes import rss_bytes, settle
 from tests.bench.rounds import Case
 from tests.bench.upstream import WORKING_TOOLS, catalogs
@@ -37,7 +38,7 @@ async def mock_with(tools):
         await upstream.connect(echo(), path="/mcp/0")
         upstreams = {name: {"url": f"{upstream.origin}/mcp/{number}"} for number, name in enumerate(names)}
         upstreams["up"]["expose"] = ["echo"]
-        yield upstream, {"upstreams": upstreams}
+        yield upstream, {"upstreams": upstreams, "server": KEPT_STATE}
 
 
 @asynccontextmanager

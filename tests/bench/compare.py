@@ -21,6 +21,7 @@ from tests.bench.catalogs import measure_large, measure_memory
 from tests.bench.commands import above_zero, parser_for
 from tests.bench.contenders import FLOOR, PEERS, TOOLWAYS
 from tests.bench.load import CONCURRENCY
+from tests.bench.packages import use_sentence_model
 from tests.bench.rounds import Run
 from tests.bench.targets import print_tables
 
@@ -59,6 +60,7 @@ def main():
     peers = [] if args.without_peers else PEERS
     for peer in peers:
         peer.package.install()
+    use_sentence_model()
     namespace.enter()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # For the idle streams.

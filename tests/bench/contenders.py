@@ -159,6 +159,10 @@ PEERS = [
 ]
 
 
-def serving(config, contender=TOOLWAY):
-    """Start Toolway with a config of the caller's making."""
-    return replace(contender, command=toolway_serving).start(config)
+def serving(config, contender=TOOLWAY, checkout=None):
+    """Start Toolway with a config of the caller's making. `checkout` is the source of another version."""
+
+    def command(*arguments):
+        return (["env", f"PYTHONPATH={checkout.resolve()}"] if checkout else []) + toolway_serving(*arguments)
+
+    return replace(contender, command=command).start(config)

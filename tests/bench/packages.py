@@ -10,6 +10,7 @@ from gateway.config.endpoint import DEFAULT_MODEL
 from gateway.search.download import is_complete
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toolway-bench"
+KEPT_STATE = {"state_dir": str(CACHE / "state")}  # With it, a run reuses the tools' vectors of earlier ones.
 NPM_FLAGS = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
@@ -53,7 +54,7 @@ def sentence_model():
     folder = CACHE / "sentence-model"
     if not is_complete(folder, DEFAULT_MODEL):
         command = [sys.executable, "-m", "gateway.search.download", folder]
-        subprocess.run(command, check=True, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
+        subprocess.run(command, check=True)
     return folder
 
 

@@ -4,11 +4,13 @@
 
 Each folder in FOLDER is a set. Its `tools.json` is a list of {server, name, description, inputSchema}, and
 each line of its `queries.jsonl` is {query, relevant: [[server, name], ...]}, of which any one is a hit.
+An optional `servers.json` holds each server's answer to `initialize`.
 """
 
 import argparse
 import asyncio
 import json
+import math
 import random
 import re
 import statistics
@@ -17,20 +19,20 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.json import encode
-from rich.console import Console
-from rich.table import Table
 
 from gateway.catalog.names import published_name
 from tests.bench.clients import BenchError
 from tests.bench.contenders import serving
-from tests.bench.packages import FASTMCP
-from tests.bench.processes import QUIET, free_port
+from tests.bench.packages import FASTMCP, KEPT_STATE, use_sentence_model
+from tests.bench.processes import QUIET, free_port, settle
+from tests.bench.tables import print_table
 from tests.bench.upstream import Upstream, serve_http
 
-DEPTH = 10  # results, the default `limit`
+DEPTH = 10  # results
 NONSENSE = 300
 
 # Run in FastMCP's own environment. These are the two steps of its BM25SearchTransform.
@@ -50,6 +52,7 @@ class ToolSet:
     name: str
     servers: dict  # Each one's tool definitions.
     queries: list  # Pairs of a query and the published names that are right.
+    greetings: dict  # What each server says of itself.
 
     @property
     def tools(self):
@@ -72,7 +75,8 @@ def read_set(folder):
         (line["query"], {published_name(upstream(server), name) for server, name in line["relevant"]})
         for line in lines
     ]
-    return ToolSet(folder.name, servers, queries)
+    greetings = json.loads(path.read_bytes()) if (path := folder / "servers.json").exists() else {}
+    return ToolSet(folder.name, servers, queries, greetings)
 
 
 def mistyped(name, chance):
@@ -106,21 +110,33 @@ def trials(tool_set):
     }
 
 
+class Recorded(Upstream):
+    """A mock that says of itself what the real server said."""
+
+    def __init__(self, tools, greeting):
+        super().__init__(tools)
+        self.greeting = {key: greeting[key] for key in ("serverInfo", "instructions") if key in greeting}
+
+    async def dispatch(self, message, modern, emit):
+        result = await super().dispatch(message, modern, emit)
+        return result | self.greeting if message["method"] in ("initialize", "server/discover") else result
+
+
 @asynccontextmanager
-async def toolway(tool_set, ranking):
-    """`search_tools` on a real gateway, once it has all the set's tools."""
+async def toolway(tool_set, checkout=None, **settings):
+    """`search_tools` on a real gateway, once it has all the set's tools and their vectors."""
     port = free_port()
-    mock = asyncio.create_task(serve_http([Upstream(tools) for tools in tool_set.servers.values()], port))
+    mocks = [Recorded(tools, tool_set.greetings.get(name, {})) for name, tools in tool_set.servers.items()]
+    mock = asyncio.create_task(serve_http(mocks, port))
     upstreams = {name: {"url": f"http://127.0.0.1:{port}/mcp/{n}"} for n, name in enumerate(tool_set.servers)}
-    config = {"upstreams": upstreams, "tool_search": {"ranking": ranking, "max_output_bytes": 2**20}}
+    config = {"upstreams": upstreams, "tool_search": settings, "server": KEPT_STATE}
+
+    async def answer(client, **arguments):
+        return json.loads(await client.call("search_tools", arguments))["result"]["content"][0]["text"]
 
     async def search(client, query, **options):
-        reply = await client.call(
-            "search_tools", {"query": query, "detail": "brief", "limit": DEPTH, **options}
-        )
-        return [
-            tool["name"] for tool in json.loads(json.loads(reply)["result"]["content"][0]["text"])["tools"]
-        ]
+        text = await answer(client, query=query, detail="brief", limit=DEPTH, **options)
+        return [tool["name"] for tool in json.loads(text)["tools"]]
 
     async def has_all(client):
         if not await search(client, "", offset=len(tool_set.tools) - 1):
@@ -129,10 +145,15 @@ async def toolway(tool_set, ranking):
     async def ask(queries):
         return [await search(client, query) for query in queries]
 
+    async def default_answers(queries):
+        return [await answer(client, query=query) for query in queries]
+
     try:
-        async with serving(config) as gateway:
+        async with serving(config, checkout=checkout) as gateway:
             client = await gateway.connect(has_all)
-            yield ask
+            await search(client, "anything")
+            await settle(gateway.process.pid)
+            yield ask, default_answers
     finally:
         mock.cancel()
         await asyncio.gather(mock, return_exceptions=True)
@@ -152,7 +173,7 @@ async def fastmcp(tool_set):
         return [[names[at] for at in found] for found in json.loads(done.stdout)]
 
     FASTMCP.install()
-    yield ask
+    yield ask, None
 
 
 def figures(kinds, answers):
@@ -175,30 +196,64 @@ def figures(kinds, answers):
     return [100 * statistics.fmean(column) for column in columns]
 
 
-async def quality(tool_sets):
-    table = Table("Set", "Ranker", "hit@1", "hit@5", "MRR", "Exact", "Typo", "Nonsense", title="In percent")
+def default_figures(queries, texts):
+    """Of the default answers: the percentage that name a right tool, their median bytes and whole tools."""
+    answers = list(map(json.loads, texts))
+    named = [
+        {tool["name"] for tool in each["tools"]} | {line.partition("(")[0] for line in each.get("more", ())}
+        for each in answers
+    ]
+    return [
+        100 * statistics.fmean(bool(names & right) for names, (_, right) in zip(named, queries, strict=True)),
+        statistics.median(len(text.encode()) for text in texts),
+        statistics.median(len(each["tools"]) for each in answers),
+        100 * statistics.fmean("weak" in each for each in answers),
+    ]
+
+
+RANKERS = {
+    "hybrid": toolway,
+    "no-model": partial(toolway, model="none"),
+    "fastmcp": fastmcp,
+    "keyword": partial(toolway, ranking="keyword"),
+}
+
+
+async def quality(tool_sets, rankers):
+    rows = []
     for tool_set in tool_sets:
         kinds = trials(tool_set)
-        rankers = {
-            "hybrid": toolway(tool_set, "hybrid"),
-            f"FastMCP {FASTMCP.version}": fastmcp(tool_set),
-            "keyword": toolway(tool_set, "keyword"),
-        }
         for name, opening in rankers.items():
-            async with opening as ask:
+            async with opening(tool_set) as (ask, default_answers):
                 answers = {kind: await ask([query for query, _ in pairs]) for kind, pairs in kinds.items()}
-            table.add_row(tool_set.name, name, *(f"{figure:.1f}" for figure in figures(kinds, answers)))
-        table.add_section()
-    return table
+                default = [math.nan] * 4
+                if default_answers:
+                    texts = await default_answers([query for query, _ in tool_set.queries])
+                    default = default_figures(tool_set.queries, texts)
+            rows.append(
+                [tool_set.name, name, *(f"{figure:.1f}" for figure in figures(kinds, answers)), *default]
+            )
+    headers = ["hit@1", "hit@5", "MRR", "Exact", "Typo", "Nonsense", "Named", "Bytes", "Whole", "Weak"]
+    print_table(["Set", "Ranker", *headers], rows)
 
 
-def sets_from_arguments(description):
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+def read_sets(folder):
     tool_sets = [read_set(path.parent) for path in sorted(folder.glob("*/queries.jsonl"))]
     return tool_sets or sys.exit(f"No set in {folder}: each is a folder with tools.json and queries.jsonl.")
 
 
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rankers", nargs="+", choices=RANKERS, default=list(RANKERS))
+    parser.add_argument("--earlier", type=Path, help="a checkout of another version, to score as well")
+    args = parser.parse_args()
+    rankers = {name: RANKERS[name] for name in args.rankers}
+    if args.earlier:
+        rankers["earlier"] = partial(toolway, checkout=args.earlier)
+    use_sentence_model()
+    asyncio.run(quality(read_sets(args.folder), rankers))
+
+
 if __name__ == "__main__":
-    Console(width=100).print(asyncio.run(quality(sets_from_arguments(__doc__))))
+    main()

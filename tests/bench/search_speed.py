@@ -6,9 +6,11 @@ FOLDER holds the sets of `tests.bench.quality`, whose tools and queries time the
 The requests are those of `tests.bench.compare`. It needs Linux with `unshare` and `ip`.
 """
 
+import argparse
 import itertools
 import os
 import time
+from pathlib import Path
 
 import uvloop
 from msgspec.json import encode
@@ -17,11 +19,12 @@ from rich.table import Table
 
 from gateway.catalog.names import published_name
 from gateway.search.cache import ranker
-from gateway.search.interface import ToolText
+from gateway.search.interface import Part, ToolText
 from tests.bench import namespace
 from tests.bench.catalogs import LARGE, measure_large
 from tests.bench.contenders import FASTMCP_PROXY, TOOLWAY
-from tests.bench.quality import DEPTH, sets_from_arguments
+from tests.bench.packages import use_sentence_model
+from tests.bench.quality import DEPTH, read_sets
 from tests.bench.rounds import Run
 
 
@@ -43,17 +46,20 @@ def document(server, tool):
 
 
 def ranker_rows(tool_sets):
-    """CPU time, from cold: the build includes its imports and the model, and each query is asked once."""
+    """CPU time, from cold: the build includes the word vectors, and each query is asked once.
+
+    The sentence model is not part of these rows. It is part of a request.
+    """
     segments, hybrid = large_catalog(tool_sets), ranker("hybrid")
     began = time.process_time()
     index = hybrid.combine([hybrid.prepare(documents) for documents in segments])
     yield "Full build: CPU s", time.process_time() - began
-    everything = index.mask([True] * LARGE)
+    everything = [Part(index, b"\1" * LARGE)]
     for tool_set in tool_sets:
         times = []
         for query, _ in tool_set.queries:
             began = time.process_time()
-            index.rank(query, everything, DEPTH + 1)
+            hybrid.rank(query, everything, DEPTH + 1)
             times.append(1e3 * (time.process_time() - began))
         times.sort()
         for percent in 50, 95:
@@ -75,8 +81,11 @@ def request_rows():
 
 def main():
     FASTMCP_PROXY.package.install()
+    use_sentence_model()
     namespace.enter()
-    tool_sets = sets_from_arguments(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    tool_sets = read_sets(parser.parse_args().folder)
     table = Table(f"{LARGE:,} tools", "", caption=f"Load {os.getloadavg()[0]:.1f} before the run.")
     for label, figure in itertools.chain(ranker_rows(tool_sets), request_rows()):
         table.add_row(label, f"{figure:.2f}")

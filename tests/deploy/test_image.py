@@ -170,6 +170,8 @@ async def test_it_serves_a_batch_over_npx_and_uvx_and_stops_cleanly(image, http)
         assert "+09:00" in text_of(answer["results"][0]) + str(answer["results"][0].get("structuredContent"))
         assert "written in the container" in json.dumps(answer["results"][2])
         assert (await client.found("what hour is it in Tokyo"))[0].startswith("time__")
+        await eventually((image.folder / "volumes/state/vectors.sqlite").exists)  # The model is at work.
+        assert not (image.folder / "volumes/state/models").exists()
         async with http.get(f"http://127.0.0.1:{port}/console") as console:
             assert (console.status, console.content_type) == (200, "text/html")
         with pytest.raises(RpcFailure, match="HTTP 401"):
