@@ -2,10 +2,12 @@
 
 python fastmcp_server.py proxy PORT URL_OR_COMMAND...
 python fastmcp_server.py search PORT TOOLS.json
+python fastmcp_server.py search-proxy PORT COMMANDS.json
 """
 
 import json
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import uvicorn
@@ -42,6 +44,16 @@ async def search(port, target):
     await serve_lean(server, port)
 
 
+async def search_proxy(port, target):
+    """Its search and call, with default settings, over several servers. Tools get Toolway's names."""
+    server = FastMCP("search", transforms=[BM25SearchTransform()])
+    async with AsyncExitStack() as stack:
+        for name, command in json.loads(Path(target[0]).read_text()).items():
+            client = await stack.enter_async_context(Client(upstream(command)))
+            server.mount(create_proxy(client), namespace=f"{name}_")
+        await serve_lean(server, port)
+
+
 if __name__ == "__main__":
     mode, port, *target = sys.argv[1:]
-    uvloop.run({"proxy": proxy, "search": search}[mode](int(port), target))
+    uvloop.run({"proxy": proxy, "search": search, "search-proxy": search_proxy}[mode](int(port), target))

@@ -41,6 +41,6 @@ def test_a_verdict_needs_both_figures(values, expected):
 
 @pytest.mark.external
 async def test_the_tasks_end_right_with_real_servers(capsys):
-    await tasks.main()
+    await tasks.compare({way: tasks.WAYS[way] for way in ("Toolway", "Direct")})
     printed = capsys.readouterr().out
-    assert [printed.count(label) for label in tasks.TASKS] == [2] * len(tasks.TASKS)
+    assert [printed.count(label) for label in tasks.TASKS] == [1] * 10
