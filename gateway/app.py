@@ -1,6 +1,7 @@
 """Wires the parts together from a config, and starts, reloads and stops them."""
 
 import asyncio
+import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -62,6 +63,8 @@ class Gateway:
         self._listeners = Listeners(current, links)
         self._dispatcher = Dispatcher(current, router, self._listeners, store)
         self._front = HttpFront(current, self._dispatcher, activity, {"console": self._console})
+        self.rejected: str | None = None  # Why the file's last edit is not in force.
+        self.status_token = secrets.token_urlsafe(32)  # This machine's commands read the status with it.
         self._indexes_stale = asyncio.Event()
         self._tasks = Tasks()
         self._swap_in(current.runtime, self.pool.plan(config, pins), pins)
@@ -87,16 +90,19 @@ class Gateway:
                 if value != _fixed_at_start(self.config)[key]:
                     raise ConfigError(f"`{key}` cannot change while the gateway runs; restart it")
             if pins == self._pins and await asyncio.to_thread(_changes_nothing, config, self.config):
+                self.rejected = None
                 log.info("config.reloaded", changed=False)
                 return
             runtime = Runtime(config, self.pool, self.store, self.runtime)
             plan = self.pool.plan(config, pins)
         except ConfigError as error:
+            self.rejected = str(error)
             log.error("config.rejected", reason=str(error), serving="the previous config")
             return
         configure_logs(config.telemetry.log_level, config.telemetry.log_format)
         self.activity.rebind_log()
         self._swap_in(runtime, plan, pins)
+        self.rejected = None
         log.info("config.reloaded")
         for kind, name, reason in config.origin.disabled:
             log.error("config.disabled", kind=kind, name=name, reason=reason)
@@ -132,9 +138,12 @@ class Gateway:
         return {name: not any(each.failure for each in instances(name)) for name in self.config.upstreams}
 
     async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
-        from gateway.console import serve_console
+        from gateway.console import Observed, serve_console
 
-        return await serve_console(request, self.runtime, self.activity)
+        replica = f"{socket.gethostname()}/{self.store.bus.name}" if self.store.shared else None
+        return await serve_console(
+            request, Observed(self.runtime, self.activity, self.rejected, replica, self.status_token)
+        )
 
     async def follow(self, watch: Watch, load: Callable[[], Config]) -> None:
         """Reload when the config or the pins change."""
@@ -144,7 +153,8 @@ class Gateway:
             try:
                 await self.reload(load)
             except Exception:  # The next change may be the one that revokes a key.
-                log.exception("config.rejected", reason="the gateway failed")
+                self.rejected = "the gateway failed"
+                log.exception("config.rejected", reason=self.rejected)
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:

@@ -45,6 +45,13 @@ def test_links_lead_somewhere(page):
 def test_a_config_example_loads(tmp_path, example):
     environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", example)}
     environ["REDIS_URL"] = "redis://cache:6379"
+    # The secrets' programs and files are the reader's own, so stand-ins take their places.
+    for program in re.findall(r"(?m)^  \w+: \[(\w+),", example) if "secret_commands:" in example else ():
+        (tmp_path / program).write_text("#!/bin/sh\necho a-secret-from-a-program\n")
+        (tmp_path / program).chmod(0o700)
+        environ["PATH"] = str(tmp_path)
+    (tmp_path / "secret").write_text("a-secret-from-a-file")
+    example = re.sub(r"\$\{file:[^}]+\}", "${file:secret}", example)
     assert load_config(write_config(tmp_path, example), environ=environ).upstreams
 
 

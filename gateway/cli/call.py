@@ -1,6 +1,8 @@
 """``toolway call``."""
 
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Annotated
 
@@ -11,11 +13,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from gateway.catalog.names import EXECUTE_TOOLS, RESERVED
 from gateway.cli import options
-from gateway.cli.client import Target, gateway_url, request
+from gateway.cli.client import Target, gateway_of, request, withheld_by_pins
 from gateway.cli.local import run
 from gateway.protocol.codec import Json, MalformedJson, encode, parse
 from gateway.protocol.headers import marks_of, param_headers
-from gateway.protocol.messages import is_error, list_in
+from gateway.protocol.messages import is_error, list_in, object_in
 
 
 def command(
@@ -28,6 +30,7 @@ def command(
     endpoint: options.EndpointName = None,
     key: options.KeyName = None,
     params: options.Params = None,
+    url: options.GatewayUrl = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Call a tool and print what the model would see. Exits with 1 if the tool fails."""
@@ -37,7 +40,7 @@ def command(
         options.fail(
             f"""The arguments are not valid JSON ({error}). Write them like '{{"name": "value"}}'."""
         )
-    target = Target.of(options.load(path), endpoint, key, options.route_values(params))
+    target = Target.of(path, endpoint, key, options.route_values(params), url)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
     with Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
@@ -49,16 +52,28 @@ def command(
             label = options.printable(str(update.get("message", tool)))
             bar.update(task, completed=numbers.get("progress"), total=numbers.get("total"), description=label)
 
-        name, result = run(_call(target, {"name": tool, "arguments": values}, select, on_progress))
+        def ask(question: Json) -> Json:
+            bar.stop()
+            answer = _ask_on_terminal(question)
+            bar.start()
+            return answer
+
+        call = {"name": tool, "arguments": values}
+        name, result = run(_call(target, call, select, on_progress, ask if sys.stdin.isatty() else None))
     _show(result, enveloped=name in RESERVED, as_json=as_json)
     raise typer.Exit(int(is_error(result)))
 
 
 async def _call(
-    target: Target, call: Json, select: str | None, on_progress: Callable[[Json], None]
+    target: Target,
+    call: Json,
+    select: str | None,
+    on_progress: Callable[[Json], None],
+    ask: Callable[[Json], Json] | None,
 ) -> tuple[str, Json]:
     """A listed tool is called directly, and any other in a batch of one."""
-    async with gateway_url(target) as url:
+    async with gateway_of(target) as gateway:
+        url = gateway.url + target.path
         listed = {tool["name"]: tool for tool in (await request(url, target.key, "tools/list", {}))["tools"]}
         headers = {}
         if call["name"] in listed:
@@ -69,7 +84,50 @@ async def _call(
             headers = param_headers(marks_of(listed[call["name"]]["inputSchema"]), call["arguments"])
         elif EXECUTE_TOOLS in listed:
             call = {"name": EXECUTE_TOOLS, "arguments": {"calls": [{**call, "select": select}]}}
-        return call["name"], await request(url, target.key, "tools/call", call, on_progress, headers)
+        elif withheld := await withheld_by_pins(target, gateway):
+            options.note(withheld)
+        result = await request(
+            url, target.key, "tools/call", call, on_progress=on_progress, ask=ask, headers=headers
+        )
+        if is_error(result) and (withheld := await withheld_by_pins(target, gateway)):
+            options.note(withheld)
+        return call["name"], result
+
+
+def _ask_on_terminal(question: Json) -> Json:
+    """Put a confirmation, or an upstream's form or link, to the person."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # The loop's own would wait for the answer.
+    options.note(f"{question.get('message', '')} {question.get('url', '')}".strip())
+    if not typer.confirm("Go on?", err=True):
+        return {"action": "decline"}
+    schema, content = object_in(question, "requestedSchema"), {}
+    for name in (fields := object_in(schema, "properties")):
+        if (
+            value := _ask_for_field(name, object_in(fields, name), name in list_in(schema, "required"))
+        ) != "":
+            content[name] = value
+    return {"action": "accept"} if "url" in question else {"action": "accept", "content": content}
+
+
+def _ask_for_field(name: str, field: Json, required: bool) -> object:
+    label = options.printable(str(field.get("title") or name))
+    if field.get("type") == "boolean":
+        return typer.confirm(label, bool(field.get("default")), err=True)
+    choices = list_in(field, "enum") or [
+        each.get("const") for each in list_in(field, "oneOf") if type(each) is dict
+    ]
+    label += options.printable(f" ({', '.join(map(str, choices))})") if choices else ""
+    default = options.printable(str(field["default"])) if "default" in field else None if required else ""
+    while True:
+        typed = typer.prompt(label, default, err=True, show_default=bool(default))
+        try:
+            value = typed if typed == "" or field.get("type", "string") == "string" else parse(typed)
+        except MalformedJson:
+            options.note(f"Expected JSON of the type {field.get('type')}.")
+            continue
+        if value == "" or not choices or value in choices:
+            return value
 
 
 def _show(result: Json, enveloped: bool, as_json: bool) -> None:

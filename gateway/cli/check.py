@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from gateway.access.policy import Policy
 from gateway.app import Gateway
 from gateway.catalog.listing import Listing
 from gateway.catalog.names import MAX_LISTED_LENGTH
 from gateway.cli import options
 from gateway.cli.local import run, try_upstreams
+from gateway.cli.status import show_report
 from gateway.config import Config
+from gateway.config.document import read_config
 from gateway.config.fields import matcher
 from gateway.protocol.codec import Json, encode
 from gateway.routing.status import upstream_status
@@ -23,27 +25,42 @@ from gateway.telemetry.logs import configure_logs
 from gateway.telemetry.redaction import redact_json
 
 _GLOB_KEYS = ("include", "exclude", "expose", "confirm", "read_only_tools", "tools")
-_COLOURS = {"ready": "green", "down": "red"}
 
 
 def command(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these upstreams.")
+    ] = None,
     path: options.ConfigPath = options.DEFAULT_CONFIG,
     key: options.KeyName = None,
     params: options.Params = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Validate the config, connect to Redis and each upstream, and report. Exits with 1 on any problem."""
-    config = options.load(path, disable_unset=True)
+    config = _with_only(path, names, key) if names else options.load(path, disable_unset=True)
     configure_logs("error", config.telemetry.log_format)
-    report = run(_check(config, key, options.route_values(params)))
+    report = run(check(config, key, options.route_values(params), whole=not names))
     if as_json:
         print(redact_json(encode(report).decode()))
     else:
-        _show(report)
+        show_report(report)
     raise typer.Exit(int(not report["ok"]))
 
 
-async def _check(config: Config, key: str | None, values: dict[str, str]) -> Json:
+def _with_only(path: Path, names: list[str], key: str | None) -> Config:
+    wanted = {*(("upstreams", name) for name in names), ("auth", "keys", key), ("redis",)}
+    config = options.load(path, needs=wanted.__contains__, disable_unset=True)
+    written = read_config(path).data["upstreams"]
+    for name in names:
+        if name not in written:
+            options.no_such("upstream", name, written)
+        if name not in config.upstreams and name not in (each.name for each in config.origin.disabled):
+            options.fail(f"{name} has `enabled: false`, so it was not tried.")
+    return config.only(names)
+
+
+async def check(config: Config, key: str | None, values: dict[str, str], *, whole: bool) -> Json:
+    """Try the config's upstreams. Rules that span upstreams can be judged only if it is ``whole``."""
     async with Gateway(config) as gateway:
         problems = [each.reason for each in config.origin.disabled]
         try:
@@ -55,7 +72,13 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
         listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
         catalogs = [gateway.runtime.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
-    warnings = [f"{name} was not tried: {why}" for name, why in untried.items()]
+    warnings = []
+    for name, why in untried.items():
+        has_its_route = config.upstreams[name].route_params <= values.keys()
+        if key and has_its_route and Policy(context.identity).reaches(name):
+            problems.append(f"{name} cannot be used with the key {key}: {why}")
+        else:
+            warnings.append(f"{name} was not tried: {why}")
     for status in upstreams:
         if status["state"] == "unused":
             status["state"] = "untried"
@@ -74,7 +97,7 @@ async def _check(config: Config, key: str | None, values: dict[str, str]) -> Jso
                 f"{listing.upstream}/{tool.name} is withheld: {tool.reason}"
             )
         warnings += _warnings(config, listing)
-    if len(listings) == len(config.upstreams) and not config.origin.disabled:
+    if whole and len(listings) == len(config.upstreams) and not config.origin.disabled:
         warnings += _idle_rules(config, listings)
     return {
         "ok": not problems,
@@ -121,24 +144,3 @@ def _idle_rules(config: Config, listings: list[Listing]) -> Iterator[str]:
 def _names(listing: Listing) -> list[str]:
     items = [*(prompt for _, prompt in listing.prompts), *listing.resources, *listing.templates]
     return [*listing.originals, *(name for item in items for name in (item.original, item.label))]
-
-
-def _show(report: Json) -> None:
-    console = Console(highlight=False, markup=False)
-    table = Table("Upstream", "State", "Revision", box=None, pad_edge=False)
-    for heading in ("Tools", "Exposed", "Context saved"):
-        table.add_column(heading, justify="right")
-    for each in report["upstreams"]:
-        state = Text(each["state"], _COLOURS.get(each["state"], "yellow"))
-        figures = each["revision"], str(each["tools"]), str(each["exposed"]), f"{each['bytesSaved']:,} bytes"
-        table.add_row(each["name"], state, *(figures if each["state"] == "ready" else ()))
-    console.print(table)
-    for name, level in report["confinement"].items():
-        console.print(f"{name}: {level}", soft_wrap=True)
-    for label, colour, key in (
-        ("note", "cyan", "notes"),
-        ("warning", "yellow", "warnings"),
-        ("error", "red", "problems"),
-    ):
-        for line in report[key]:
-            console.print(Text.assemble((f"{label}: ", colour), options.printable(line)), soft_wrap=True)

@@ -18,5 +18,4 @@ def command(path: options.ConfigPath = options.DEFAULT_CONFIG) -> None:
         options.fail(f"{path} already exists; it was left as it is.")
     except OSError as error:
         options.fail(f"Cannot write {path}: {error.strerror}")
-    flag = "" if path == options.DEFAULT_CONFIG else f" -c {path}"
-    print(f"Wrote {path}. List your servers in it, then run: toolway serve{flag}")
+    print(f"Wrote {path}. List your servers in it, then run: toolway serve{options.config_flag(path)}")

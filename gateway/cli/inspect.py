@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from gateway.cli import options
-from gateway.cli.client import Target, gateway_url
+from gateway.cli.client import Target, gateway_of
 from gateway.cli.local import run
 from gateway.protocol.codec import Json, encode
 from gateway.store.files import write_private
@@ -30,25 +30,28 @@ def command(
     path: options.ConfigPath = options.DEFAULT_CONFIG,
     key: options.KeyName = None,
     params: options.Params = None,
+    url: options.GatewayUrl = None,
 ) -> None:
     """Open the official MCP Inspector on an endpoint, starting the gateway if it is not running."""
-    config, values = options.load(path), options.route_values(params)
-    name = options.pick_endpoint(config, endpoint)
-    for param in config.endpoints[name].params:
-        if param not in values:
-            print(
-                f"What is the value for the [{param}] route parameter? ", end="", file=sys.stderr, flush=True
-            )
-            values[param] = sys.stdin.readline()
-        values[param] = values[param].strip()
-        if not values[param]:
-            options.fail("Every route parameter needs a value to inspect this server")
-    target = Target.of(config, name, key, values)
+    values = options.route_values(params)
+    if not url:
+        outline = options.load_outline(path)
+        endpoint = options.pick_endpoint(outline, endpoint)
+        values |= {param: _route_value(param, values) for param in outline.endpoints[endpoint].params}
+    target = Target.of(path, endpoint, key, values, url)
     try:
         mode, extra = ("--web", []) if cli is None else ("--cli", shlex.split(cli))
     except ValueError as error:
         options.fail(f"The value of --cli cannot be read: {error}.")
     raise typer.Exit(run(_inspect(target, [*_inspector(), mode], extra)))
+
+
+def _route_value(param: str, given: dict[str, str]) -> str:
+    if param not in given:
+        print(f"What is the value for the [{param}] route parameter? ", end="", file=sys.stderr, flush=True)
+    if not (value := (given[param] if param in given else sys.stdin.readline()).strip()):
+        options.fail("Every route parameter needs a value to inspect this server")
+    return value
 
 
 def _inspector() -> list[str]:
@@ -60,7 +63,8 @@ def _inspector() -> list[str]:
 
 
 async def _inspect(target: Target, program: list[str], extra: list[str]) -> int:
-    async with gateway_url(target, usual_port=True) as url:
+    async with gateway_of(target, usual_port=True) as gateway:
+        url = gateway.url + target.path
         server: Json = {"type": "http", "url": url, "protocolEra": "auto"}
         if target.key:
             server["headers"] = {"Authorization": f"Bearer {target.key}"}

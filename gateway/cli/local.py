@@ -57,7 +57,7 @@ async def try_upstreams(
         try:
             gateway.pool.instance(name, context)
         except Refused as refusal:
-            untried[name] = f"{refusal.message} Try --key NAME."
+            untried[name] = refusal.message if key else f"{refusal.message} Try --key NAME."
     with Console(stderr=True).status("Connecting") as status:
         for instance in gateway.pool.instances():
             status.update(f"Waiting for {instance.name}, up to {instance.settings.connect_timeout:g} s")

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ import typer
 
 from gateway.app import Gateway
 from gateway.cli import options
+from gateway.cli.discovery import announced
 from gateway.cli.local import identity_of, run
 from gateway.config import Config, ConfigError, load_config
 from gateway.config.watch import Watch
@@ -129,7 +131,8 @@ async def _free_memory_when_idle() -> None:
 
 
 async def _on_http(listening: socket.socket, gateway: Gateway, stop: asyncio.Event) -> None:
-    async with gateway.serving_http(listening):
+    async with gateway.serving_http(listening), AsyncExitStack() as stack:
+        stack.enter_context(announced(gateway.config, gateway.status_token))
         base = gateway.config.server.base_url
         for name, endpoint in gateway.config.endpoints.items():
             log.info("listening", endpoint=name, url=base + endpoint.path, port=gateway.config.server.port)

@@ -64,9 +64,9 @@ def map_strings(data: Any, change: Callable[[Location, str], Any], location: Loc
     return change(location, data) if isinstance(data, str) else data
 
 
-def read_config(path: Path) -> "Document":
-    """The config file as it is written, with no variable filled in."""
-    document = Document(path)
+def read_config(path: Path, content: bytes | None = None) -> "Document":
+    """The config file as it is written, with no variable filled in. ``content`` stands in for its own."""
+    document = Document(path, content)
     if document.data.keys() & _CLIENT_LISTS and "upstreams" not in document.data:
         raise ConfigError(
             f"{path}:1: this is a client's server list; `toolway import {path} -c NEW.yaml` converts it"
@@ -91,13 +91,13 @@ def is_false(switch: object) -> bool:
 class Document:
     """A config file as plain data. It collects problems, so that all are reported with their lines."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
         self.path = path
         self._problems: list[tuple[int, str]] = []
         self._lines: dict[Location, int] = {(): 1}
         self._values = 0
         try:
-            root = self._compose()
+            root = self._compose(content)
             data = None if root is None else self._convert(root, ())
         except RecursionError:
             raise ConfigError(f"{path}: nested too deeply, or an anchor refers to itself") from None
@@ -127,11 +127,11 @@ class Document:
         if self._problems:
             raise self.error()
 
-    def _compose(self) -> yaml.Node | None:
+    def _compose(self, saved: bytes | None) -> yaml.Node | None:
         try:
-            if self.path.stat().st_size > MAX_FILE_BYTES:
+            if saved is None and self.path.stat().st_size > MAX_FILE_BYTES:
                 raise ConfigError(f"{self.path}: larger than {MAX_FILE_BYTES} bytes")
-            saved = self.path.read_bytes()
+            saved = self.path.read_bytes() if saved is None else saved
             root: yaml.Node | None = yaml.compose(saved, yaml.SafeLoader)
         except FileNotFoundError:
             raise ConfigError(f"{self.path}: no such file; `toolway init` writes one") from None
@@ -144,7 +144,7 @@ class Document:
             )
             mark = (any(sign in what for sign in _UNFINISHED) and error.context_mark) or error.problem_mark
             hint = next((f"; {hint}" for sign, hint in _SYNTAX_HINTS.items() if sign in what), "")
-            hint += f"; {NO_BREAK_SPACE}" if "\xa0".encode() in saved else ""
+            hint += f"; {NO_BREAK_SPACE}" if "\xa0".encode() in (saved or b"") else ""
             raise ConfigError(f"{self.path}:{mark.line + 1 if mark else 1}: {what}{hint}") from None
         except yaml.reader.ReaderError as error:
             where = f"{error.reason} at position {error.position}"

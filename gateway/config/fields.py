@@ -45,7 +45,7 @@ def beside_config(path: Path, info: ValidationInfo) -> Path:
     return folder / os.path.expanduser(path)  # noqa: PTH111  Path's own raises for an unknown ~user.
 
 
-def _web_url(url: str) -> str:
+def web_url(url: str) -> str:
     try:
         parts = urlsplit(url)
         port = None if "\0" in parts.netloc else parts.port
@@ -76,7 +76,7 @@ Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": [
 Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list), WithJsonSchema(_STRINGS)]
 AsTyped = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean", "null"]})]
 LocalPath = Annotated[Path, AfterValidator(beside_config)]
-WebUrl = Annotated[str, AfterValidator(_web_url)]
+WebUrl = Annotated[str, AfterValidator(web_url)]
 Name = Annotated[str, AfterValidator(_name)]
 
 

@@ -49,11 +49,12 @@ def load_config(
     host: str | None = None,
     port: int | None = None,
     environ: Mapping[str, str] = os.environ,
+    content: bytes | None = None,
     disable_unset: bool = False,
     needs: Callable[[Location], bool] = lambda _: True,
     before_reading: Callable[[Path], None] = lambda _: None,
 ) -> Config:
-    """Read and check the file.
+    """Read and check the file, or a draft of its ``content``.
 
     With ``disable_unset``, a variable without a value disables the key or upstream that uses it, and the
     rest of the file still applies. A reload needs that, since the same edit may revoke another key.
@@ -61,7 +62,7 @@ def load_config(
     A command that uses only some keys, upstreams or ``_SERVER_SECTIONS`` says which with ``needs``. Any
     other that holds a variable is left out, so its secrets are never asked for.
     """
-    document = read_config(path)
+    document = read_config(path, content)
     sources = Sources(path.absolute().parent, environ, document.data.get("secret_commands"), before_reading)
     data, disabled = _expanded(document, sources, disable_unset, needs)
     for problem in rules.misplaced_blanks(data):

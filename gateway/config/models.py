@@ -2,11 +2,11 @@
 
 import hashlib
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, field_validator
 from yarl import URL
@@ -182,6 +182,11 @@ class Config(Settings):
         """Lets a command tell whether the gateway on its port runs this very file."""
         path = self.origin.path
         return hashlib.sha256(bytes(path.parent.resolve() / path.name)).hexdigest()[:16]
+
+    def only(self, upstreams: Collection[str]) -> Self:
+        """The same config without its other upstreams, for a command that has no use for them."""
+        kept = {name: each for name, each in self.upstreams.items() if name in upstreams}
+        return self.model_copy(update={"upstreams": kept})
 
     def prefix_of(self, upstream: str) -> str:
         prefix = self.upstreams[upstream].prefix

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from msgspec import Raw
@@ -26,12 +26,24 @@ Query = Mapping[str, str]
 _contexts: WeakKeyDictionary[Catalog, Json] = WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class Observed:
+    """The gateway as one request to the console finds it."""
+
+    runtime: Runtime
+    activity: Activity
+    rejected: str | None  # Why the config file's last edit is not in force.
+    replica: str | None  # Which one this is, if there may be others.
+    status_token: str
+
+
 class BadQuery(Exception):
     """The message says what is wrong with the URL's query."""
 
 
-async def status(runtime: Runtime, activity: Activity, query: Query) -> Json:
+async def status(observed: Observed, query: Query) -> Json:
     """An endpoint that a reload removed gives way to the first, so that an open page carries on."""
+    runtime, activity = observed.runtime, observed.activity
     config = runtime.config
     name = query.get("endpoint", "")
     name = name if name in config.endpoints else next(iter(config.endpoints))
@@ -40,6 +52,11 @@ async def status(runtime: Runtime, activity: Activity, query: Query) -> Json:
         "version": __version__,
         "now": time.time(),
         "startedAt": activity.started_at,
+        "replica": observed.replica,
+        "config": {
+            "rejected": observed.rejected,
+            "disabled": [each._asdict() for each in config.origin.disabled],
+        },
         "endpoints": {name: each.path for name, each in config.endpoints.items()},
         "endpoint": {
             "name": name,
@@ -53,8 +70,9 @@ async def status(runtime: Runtime, activity: Activity, query: Query) -> Json:
     }
 
 
-async def search(runtime: Runtime, activity: Activity, query: Query) -> Json:
+async def search(observed: Observed, query: Query) -> Json:
     """The answer of ``search_tools`` itself, and its size."""
+    runtime = observed.runtime
     view = _view(runtime, _endpoint(runtime, query))
     arguments = {key: query[key] for key in ("query", "server", "offset", "detail") if key in query}
     arguments["limit"] = str(DEFAULT_LIMIT)  # The console shows pages of whole tools.
@@ -63,8 +81,9 @@ async def search(runtime: Runtime, activity: Activity, query: Query) -> Json:
     return {"answer": Raw(text), "bytes": len(text)}
 
 
-async def listed(runtime: Runtime, activity: Activity, query: Query) -> Json:
+async def listed(observed: Observed, query: Query) -> Json:
     """A page of ``tools/list``, in the shape of a search's answer."""
+    runtime = observed.runtime
     tools = listed_tools(_view(runtime, _endpoint(runtime, query)), MODERN)
     if not (offset := query.get("offset", "0")).isdecimal() or len(offset) > 9:
         raise BadQuery("`offset` must be a whole number.")
@@ -73,8 +92,9 @@ async def listed(runtime: Runtime, activity: Activity, query: Query) -> Json:
     return {"answer": Raw(text), "bytes": len(text)}
 
 
-async def connect(runtime: Runtime, activity: Activity, query: Query) -> Json:
+async def connect(observed: Observed, query: Query) -> Json:
     """``base`` is where the browser reached the gateway: a better guess than the address it listens on."""
+    runtime = observed.runtime
     config = runtime.config
     endpoint = config.endpoints[_endpoint(runtime, query)]
     base = config.server.public_url or query.get("base") or config.server.local_url

@@ -1,5 +1,6 @@
 """The paths under ``/console``. The page's files hold no data and are open; the data needs an admin."""
 
+import hmac
 from pathlib import Path
 
 from aiohttp import web
@@ -7,8 +8,6 @@ from aiohttp import web
 from gateway.console import data
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import Forbidden
-from gateway.routing.runtime import Runtime
-from gateway.telemetry.activity import Activity
 from gateway.telemetry.redaction import redact_json
 
 _STATIC = Path(__file__).with_name("static")
@@ -35,13 +34,13 @@ _HEADERS = {
 }
 
 
-async def serve_console(request: web.BaseRequest, runtime: Runtime, activity: Activity) -> web.Response:
-    response = await _respond(request, runtime, activity)
+async def serve_console(request: web.BaseRequest, observed: data.Observed) -> web.Response:
+    response = await _respond(request, observed)
     response.headers.update(_HEADERS)
     return response
 
 
-async def _respond(request: web.BaseRequest, runtime: Runtime, activity: Activity) -> web.Response:
+async def _respond(request: web.BaseRequest, observed: data.Observed) -> web.Response:
     path = request.rel_url.raw_path.removeprefix("/console")
     if request.method not in ("GET", "HEAD"):
         return web.Response(status=405, text="The console only takes GET.", headers={"Allow": "GET, HEAD"})
@@ -52,10 +51,14 @@ async def _respond(request: web.BaseRequest, runtime: Runtime, activity: Activit
         return web.Response(body=body, content_type=kind, charset="utf-8")
     if path not in _DATA:
         return _json({"error": {"message": "There is nothing at this path."}}, 404)
-    if not (await runtime.gatekeeper.identify(request.headers.get("Authorization"), "/console")).admin:
+    bearer = request.headers.get("Authorization")
+    from_a_command = path == "/api/status" and hmac.compare_digest(
+        ascii(bearer), ascii(f"Bearer {observed.status_token}")
+    )
+    if not from_a_command and not (await observed.runtime.gatekeeper.identify(bearer, "/console")).admin:
         raise Forbidden("The console needs a key with `admin: true`.")
     try:
-        return _json(await _DATA[path](runtime, activity, request.query))
+        return _json(await _DATA[path](observed, request.query))
     except data.BadQuery as error:
         return _json({"error": {"message": str(error)}}, 400)
 

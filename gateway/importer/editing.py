@@ -7,12 +7,14 @@ import re
 import shutil
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from gateway.config.document import ConfigError, read_config
+from gateway.config.load import load_config
 from gateway.store.files import replacing
 
 _Splice = tuple[int, int, str]  # The start and end of the text to replace, and what takes its place.
@@ -39,47 +41,66 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 class ConfigFile:
     """A config file as it is written, which need not exist yet. Reading it resolves no variable."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, must_exist: bool = False) -> None:
         self.path = path
         try:
             self.saved = path.read_bytes() if path.exists() else b""
         except OSError as error:
             raise ConfigError(f"{path}: {error.strerror}") from None
-        self.data = _read(path) if self.saved else {}
+        self.data = _read(path) if self.saved or must_exist else {}
         self.upstreams: dict[str, Any] = self.data.get("upstreams") or {}
 
+    @property
+    def variables(self) -> set[str]:
+        """The names of the variables that the file mentions, even in a comment or a disabled upstream."""
+        return set(re.findall(r"\$\{(?:env:)?(\w+)", self.saved.replace(b"\0", b"").decode("latin-1")))
+
     def with_upstreams(self, changes: dict[str, Any]) -> bytes:
-        """The file's content with each upstream added or replaced, or removed if its settings are None."""
+        """The file's content with each upstream added or replaced, or removed if its settings are None.
+
+        Raises ``ConfigError`` unless the result says that, and all else as before.
+        """
         content = self.saved
-        for name in changes.keys() & self.upstreams.keys():
-            content = without_entry(content, ("upstreams", name))
+        kept = {name: settings for name, settings in self.upstreams.items() if name not in changes}
         added = {name: settings for name, settings in changes.items() if settings is not None}
-        return with_entries(content, ("upstreams",), added) if added else content
+        expected = self.data | {"upstreams": kept | {name: _as_read(each) for name, each in added.items()}}
+        with suppress(ConfigError, KeyError, yaml.YAMLError):
+            for name in changes.keys() & self.upstreams.keys():
+                content = without_entry(content, ("upstreams", name))
+            content = with_entries(content, ("upstreams",), added) if added else content
+            if _read(self.path, content) == expected:
+                return content
+        raise ConfigError(
+            f"{self.path}: cannot {'add to' if added else 'remove from'} it without changing what else it "
+            "says; write `upstreams:` as a plain block without anchors, or edit it by hand"
+        )
+
+    def problems_after(self, changes: dict[str, Any]) -> str:
+        """Why the changed file would not load, if the present one does. No secret is read."""
+        changed = self.with_upstreams(changes)
+        try:
+            load_config(self.path, content=self.saved, needs=lambda _: False)
+        except ConfigError:
+            return ""  # The change may be a step in mending it.
+        try:
+            load_config(self.path, content=changed, needs=lambda _: False)
+        except ConfigError as error:
+            return re.sub(rf"(?m)^{re.escape(str(self.path))}:\d+: ", "  ", str(error))
+        return ""
 
     def change_upstreams(self, changes: dict[str, Any]) -> None:
-        """Write ``with_upstreams(changes)``, if the file then says that and all else as before."""
-        kept = {name: settings for name, settings in self.upstreams.items() if name not in changes}
-        added = {name: _as_read(settings) for name, settings in changes.items() if settings is not None}
-
-        def check(draft: Path) -> None:
-            if _read(draft) != self.data | {"upstreams": kept | added}:
-                raise ConfigError
+        def check(_: Path) -> None:
+            if self.path.exists() and self.path.read_bytes() != self.saved:
+                raise ConfigError(f"{self.path}: it was changed meanwhile; run the command again")
 
         try:
-            if self.saved and self.path.read_bytes() != self.saved:
-                raise OSError(errno.EBUSY, "it was changed meanwhile; run the command again")
             replace_file(self.path, self.with_upstreams(changes), check)
         except OSError as error:
             raise ConfigError(f"{self.path}: {error.strerror}") from None
-        except (ConfigError, KeyError, yaml.YAMLError):
-            raise ConfigError(
-                f"{self.path}: cannot {'add to' if added else 'remove from'} it without changing what else "
-                "it says; write `upstreams:` as a plain block without anchors, or edit it by hand"
-            ) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    document = read_config(path)
+def _read(path: Path, content: bytes | None = None) -> dict[str, Any]:
+    document = read_config(path, content)
     if not isinstance(document.data.get("upstreams") or {}, dict):
         document.report(("upstreams",), "expected `name: settings` pairs")
     document.raise_problems()

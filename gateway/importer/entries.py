@@ -230,8 +230,9 @@ class Conversion:
             self.settings["enabled"] = False
         elif fields.sandboxed:
             self.disable("the client ran it in a sandbox; give it one here, and then enable it")
-        if dropped := self._dropped():
-            self.notes.append(f"not carried over: {', '.join(dropped)}")
+        self.dropped = self._dropped()
+        if self.dropped:
+            self.notes.append(f"not carried over: {', '.join(self.dropped)}")
 
     def _dropped(self) -> list[str]:
         """Everything that the entry says and the upstream does not."""

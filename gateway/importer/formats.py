@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-# How a file refers to variables: `${NAME}` and its relatives; those and `$NAME`; `{env:NAME}`; or not at all.
-Syntax = Literal["braces", "bare", "opencode", "none"]
+# How a file refers to variables: `${NAME}` and its relatives; those and `$NAME`; `{env:NAME}`; not at all;
+# or as our own config does, for what a person types after `toolway add`.
+Syntax = Literal["braces", "bare", "opencode", "none", "toolway"]
 
 SECONDS, MILLISECONDS = 1.0, 0.001
 

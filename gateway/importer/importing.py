@@ -86,8 +86,7 @@ class _Plan:
         self._server = map_strings(table(file.data, "server"), lambda _, text: self._expanded(text))
         self._seen: list[tuple[Entry, str]] = []
         in_list = re.findall(r"(?:\$\{?|env:)(\w+)", f"{[entry.fields for entry in entries]}")
-        in_config = re.findall(r"\$\{(?:env:)?(\w+)", file.saved.replace(b"\0", b"").decode("latin-1"))
-        self._variables = NewVariables({ADMIN_KEY_NAME, KEY_VARIABLE, *in_list, *in_config})
+        self._variables = NewVariables({ADMIN_KEY_NAME, KEY_VARIABLE, *in_list, *file.variables})
 
     def _expanded(self, text: str) -> str:
         try:
@@ -168,7 +167,8 @@ class _Plan:
 
     def _conflicts(self, name: str, settings: dict[str, Any]) -> list[str]:
         """Validates the upstream, and says what in the rest of the config rules it out."""
-        upstream = map_strings(settings, lambda _, text: expand(text, _environment_only))
+        refuse_files_and_secrets(settings)
+        upstream = _filled(settings)
         if settings.get("url", "").startswith("${"):
             upstream["url"] = "https://unknown"
         trial: dict[str, Any] = {"upstreams": {name: upstream}}
@@ -198,11 +198,16 @@ def _same_server(written: Any, settings: dict[str, Any]) -> bool:
     return same or written == {"enabled": False}
 
 
-def _environment_only(name: str) -> str:
-    """A list may come from anyone, and must not have the gateway send them a file or a stored secret."""
-    if ":" in name:
-        raise ValueError("it names a file or a secret of the gateway, which an imported entry may not")
-    return "1"
+def refuse_files_and_secrets(settings: dict[str, Any]) -> None:
+    """An entry may come from anyone, and must not have the gateway send them a file or a stored secret."""
+
+    def value_of(name: str) -> str:
+        if ":" in name:
+            raise ValueError("it names a file or a secret of the gateway, which an imported entry may not")
+        return name
+
+    for _, text in strings_in(settings):
+        expand(text, value_of)
 
 
 def _filled(value: Any) -> Any:

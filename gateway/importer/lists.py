@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,16 +38,16 @@ class Entry:
     name: str
     fields: Any
     format: Format
-    disabled: bool
-    workspace: Path | None  # The project that it belongs to, and so its working folder.
-    plugin: Path | None  # The folder of the plugin that it belongs to.
-    inputs: list[Any]
-    other_rules: list[str]  # The file's settings, outside the entry, that switch some of its tools.
+    disabled: bool = False
+    workspace: Path | None = None  # The project that it belongs to, and so its working folder.
+    plugin: Path | None = None  # The folder of the plugin that it belongs to.
+    inputs: Sequence[Any] = ()
+    other_rules: Sequence[str] = ()  # The file's settings, outside the entry, that switch some of its tools.
 
 
 def read_entries(path: Path) -> list[Entry]:
     path = Path(os.path.normpath(path))
-    data, folder = _parse(path), path.absolute().parent
+    data, folder = parse_file(path), path.absolute().parent
     if folder.name == _PLUGIN_FOLDER:
         entries = list(_plugin_entries(data, path, folder.parent))
     elif (folder / _PLUGIN_FOLDER).is_dir() or path.name == "gemini-extension.json":
@@ -79,7 +79,7 @@ def _plugin_entries(manifest: Any, path: Path, plugin: Path) -> Iterator[Entry]:
     if (plugin / ".mcp.json").exists():
         files.append(plugin / ".mcp.json")
     for file in dict.fromkeys(files):
-        yield from _entries(_parse(file), file, plugin=plugin)
+        yield from _entries(parse_file(file), file, plugin=plugin)
 
 
 def _entries(
@@ -122,7 +122,8 @@ def _workspace(path: Path) -> Path | None:
     return None
 
 
-def _parse(path: Path) -> Any:
+def parse_file(path: Path) -> Any:
+    """A JSON, TOML or YAML file as plain data."""
     if path.suffix.lower() in (".yaml", ".yml"):
         return read_plain_yaml(path)
     try:

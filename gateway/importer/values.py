@@ -17,6 +17,7 @@ _REFERENCE = {
     # Gemini CLI leaves an unset one as it is, so the `$` in a password must not be taken for one.
     "bare": re.compile(rf"{_BRACES}|(?<![a-z\d$])\$(?P<bare>[A-Z][A-Z\d]*\b|[A-Za-z]*_\w*)", re.ASCII),
     "opencode": re.compile(r"\{(?P<inside>(?:env|file):[^{}]*)\}"),
+    "toolway": re.compile(rf"(?<!\$){_BRACES}"),
     "none": re.compile("(?!)"),
 }
 _VARIABLE = re.compile(r"(?:env:|localEnv:)?([A-Za-z_]\w*)(?::-(.*))?", re.ASCII | re.DOTALL)
@@ -45,6 +46,10 @@ class NewVariables:
             self.sources[name] = source
             self._by_value[wanted, value] = name
         return f"${{{self._by_value[wanted, value]}}}"
+
+    @property
+    def values(self) -> dict[str, str]:
+        return {name: value for (_, value), name in self._by_value.items()}
 
 
 class Translator:
@@ -77,13 +82,12 @@ class Translator:
         return "".join([*pieces, self._release(text[done:])])
 
     def secret(self, label: str, value: str, source: str = "copy it from the client's file") -> str:
-        name, upstream = _upper_snake_case(label), _upper_snake_case(self._upstream)
-        if not set(name.split("_")) & set(upstream.split("_")) - _COMMON_WORDS:
-            name = f"{upstream}_{name}"
-        return self._variables.new(_identifier(name), value, source)
+        return self._variables.new(variable_name(label, self._upstream), value, source)
 
     def _hold(self, match: re.Match[str], own: Iterable[str]) -> str:
         inside = match["inside"] or match.groupdict().get("bare") or ""
+        if self._syntax == "toolway":
+            return f"\0{inside}\0"
         workspace = self._entry.workspace
         if workspace and inside.partition(":-")[0] in _WORKSPACE:
             return str(workspace)
@@ -95,6 +99,8 @@ class Translator:
         return f"\0{inside}\0" if known and inside not in own else match[0]
 
     def _release(self, text: str) -> str:
+        if self._syntax == "toolway":
+            return fill(text, lambda inside: f"${{{inside}}}")
         return fill(text.replace("${", "$${"), self._reference)
 
     def _reference(self, inside: str) -> str:
@@ -123,6 +129,15 @@ class Translator:
         if not default or prompt.get("password") or "}" in default or any(secrets.in_value(name, default)):
             return reference
         return f"{reference[:-1]}:-{default}}}"
+
+
+def variable_name(label: str, upstream: str, *, always_prefixed: bool = False) -> str:
+    """A name for an upstream's value, such as ``GITHUB_TOKEN``. It says once whose it is."""
+    name, owner = _upper_snake_case(label), _upper_snake_case(upstream)
+    says_whose = set(name.split("_")) & set(owner.split("_")) - _COMMON_WORDS
+    if name.startswith(f"{owner}_") or (says_whose and not always_prefixed):
+        return _identifier(name)
+    return _identifier(f"{owner}_{name}")
 
 
 def _upper_snake_case(name: str) -> str:

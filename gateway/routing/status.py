@@ -1,5 +1,6 @@
 """How the upstreams are doing, for ``toolway check`` and the console."""
 
+from dataclasses import asdict
 from weakref import WeakKeyDictionary
 
 from msgspec import Raw
@@ -30,9 +31,7 @@ def _status(runtime: Runtime, name: str) -> Json:
         "revision": instance.version if instance else None,
         "tools": len(listing.tools) if listing else 0,
         "exposed": sum(tool.exposed for tool in listing.tools) if listing else 0,
-        "withheld": [{"name": each.name, "reason": each.reason} for each in listing.withheld]
-        if listing
-        else [],
+        "withheld": [asdict(each) for each in listing.withheld] if listing else [],
         "bytesSaved": _bytes_saved(listing) if listing else 0,
         "instances": sum(each.open_connections for each in instances),
         "error": instance.failure if instance else None,

@@ -73,7 +73,9 @@ def test_the_question_is_asked_on_a_terminal(url, given):
 
 
 def test_a_param_skips_the_question(url, given):
-    assert run("inspect", "--param", "organisation=4f8a1c2e").err == f"Inspecting {url}4f8a1c2e\n"
+    assert run("inspect", "--param", "organisation=4f8a1c2e").err.splitlines()[1:] == [
+        f"Inspecting {url}4f8a1c2e"
+    ]
 
 
 @pytest.mark.parametrize(
