@@ -73,6 +73,7 @@ def test_scalars_are_spelled_as_json_spells_them():
         ("http://127.0.0.1:1", "http://127.0.0.1:1/v2/a"),
         ("http://127.0.0.1:1/", "http://127.0.0.1:1/v2/a"),
         ("http://127.0.0.1:1/.", "http://127.0.0.1:1/a"),
+        ("http://127.0.0.1:1/.?sig=a%2Fb%3a", "http://127.0.0.1:1/a?sig=a%2Fb%3a"),
         ("http://u:p@127.0.0.1:1/x%20y/?key=k", "http://u:p@127.0.0.1:1/x%20y/a?key=k"),
     ],
 )

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 from yarl import URL
 
+from gateway.network import as_written
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import Refused
 from gateway.upstreams.openapi import bodies, styles
@@ -29,7 +30,7 @@ class RequestBuilder:
     """Knows what the config fixes for every request, and adds one call's arguments to that."""
 
     def __init__(self, url: str, headers: dict[str, str], forwarded: tuple[str, ...]) -> None:
-        self._url = URL(url)
+        self._url = as_written(url)
         # A URL with no path takes the file's. To mean the root whatever the file says, it ends in "/.".
         self._base_path = None if urlsplit(url).path in ("", "/") else self._url.raw_path.rstrip("/")
         self._cookie = next(
