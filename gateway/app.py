@@ -5,6 +5,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
 import structlog
@@ -15,17 +16,18 @@ from gateway.access.limits import Limiter
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
-from gateway.protocol.caller import RequestContext
+from gateway.protocol.caller import Identity, RequestContext
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current, Runtime
 from gateway.routing.subscriptions import Listeners
 from gateway.server.dispatcher import Dispatcher
-from gateway.server.http import HttpFront
+from gateway.server.http import SIGN_IN, HttpFront
 from gateway.server.listener import HttpServer
 from gateway.server.stdio import StdioFront
 from gateway.store import StoreError, open_store
+from gateway.store.vault import Vault
 from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
 from gateway.telemetry.logs import configure_logs, flush_logs
@@ -34,6 +36,7 @@ from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Plan, Pool
 
 if TYPE_CHECKING:
+    from gateway.signin.routes import SignInRoutes
     from gateway.telemetry.traces import Tracer
 
 log = structlog.get_logger()
@@ -55,14 +58,17 @@ class Gateway:
             self.store = store = open_store(config.redis)
         except StoreError as error:
             raise ConfigError(f"redis: {error}") from None
-        self.pool = Pool(store, config.server.state_dir, self._instance_changed)
+        self.vault = Vault(store, config.server.state_dir, config.server.encryption_key)
+        self.pool = Pool(store, config.server.state_dir, self.vault, self._instance_changed)
         self.activity = activity = Activity(self._upstreams_up)
         self._current = current = Current(Runtime(config, self.pool, store, None))
         links = ResourceLinks(store)
         router = Router(current, Pipeline(current, links, Limiter(store), activity, self._tracer), activity)
         self._listeners = Listeners(current, links)
         self._dispatcher = Dispatcher(current, router, self._listeners, store)
-        self._front = HttpFront(current, self._dispatcher, activity, {"console": self._console})
+        pages = {"console": self._console, SIGN_IN: self._sign_in}
+        self._front = HttpFront(current, self._dispatcher, activity, pages)
+        self._sign_in_routes: SignInRoutes | None = None
         self.rejected: str | None = None  # Why the file's last edit is not in force.
         self.status_token = secrets.token_urlsafe(32)  # This machine's commands read the status with it.
         self._indexes_stale = asyncio.Event()
@@ -119,7 +125,7 @@ class Gateway:
 
     def _instance_changed(self, instance: Instance) -> None:
         self.runtime.views.changed(instance)
-        if not instance.closed:
+        if instance.outdated or not instance.closed:
             self._listeners.refresh(instance)
             self._indexes_stale.set()
 
@@ -141,9 +147,30 @@ class Gateway:
         from gateway.console import Observed, serve_console
 
         replica = f"{socket.gethostname()}/{self.store.bus.name}" if self.store.shared else None
-        return await serve_console(
-            request, Observed(self.runtime, self.activity, self.rejected, replica, self.status_token)
-        )
+        observed = Observed(self.runtime, self.activity, self.rejected, replica, self.status_token)
+        return await serve_console(request, observed, self._identify_at_console)
+
+    async def _identify_at_console(self, request: web.BaseRequest) -> Identity:
+        authorization = request.headers.get("Authorization")
+        if authorization is None and self.config.has_account_page and (routes := await self._routes()):
+            return await routes.identify_browser(request)
+        return await self.gatekeeper.identify(authorization, "/console")
+
+    async def _sign_in(self, request: web.BaseRequest) -> web.StreamResponse:
+        routes = await self._routes()
+        return await routes.handle(request) if routes else web.Response(status=404)
+
+    async def _routes(self) -> "SignInRoutes | None":
+        """Return the sign-in pages of the current runtime, which are built when they are first needed."""
+        if self._sign_in_routes is None:  # Importing the SDK takes long enough to hold up every running call.
+            await asyncio.to_thread(import_module, "gateway.signin.routes")
+        from gateway.signin.routes import SignInRoutes
+
+        if not self.config.has_account_page:
+            return None
+        if self._sign_in_routes is None or self._sign_in_routes.runtime is not self.runtime:
+            self._sign_in_routes = SignInRoutes(self.runtime, self.vault)
+        return self._sign_in_routes
 
     async def follow(self, watch: Watch, load: Callable[[], Config]) -> None:
         """Reload when the config or the pins change."""
@@ -231,5 +258,6 @@ def _fixed_at_start(config: Config) -> dict[str, object]:
     return {
         "redis": config.redis,
         "server.state_dir": config.server.state_dir,
+        "server.encryption_key": config.server.encryption_key,
         "telemetry.traces": config.telemetry.traces,
     }

@@ -40,6 +40,29 @@ def open_session(url: URL, proxy: str | None = None) -> aiohttp.ClientSession:
     )
 
 
+class SharedSession:
+    """One pool of connections for several clients of an origin. It is open while any of them uses it.
+
+    Credentials go with each request, so sharing is safe. Without it, a thousand people who each call now
+    and then would each need a new connection for every call.
+    """
+
+    def __init__(self) -> None:
+        self._session: aiohttp.ClientSession | None = None
+        self._users = 0
+
+    def acquire(self, url: URL, proxy: str | None) -> aiohttp.ClientSession:
+        self._session = self._session or open_session(url, proxy)
+        self._users += 1
+        return self._session
+
+    async def release(self) -> None:
+        self._users -= 1
+        if self._session and not self._users:
+            unused, self._session = self._session, None
+            await unused.close()
+
+
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     """TCP keep-alive holds a quiet stream open through a NAT, and ends a dead one within a minute."""
     connection = socket.socket(*address[:3])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote
 
 from yarl import URL
 
@@ -17,6 +17,7 @@ from gateway.protocol.errors import BadRequest, Forbidden, Unauthorized
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
 
+_SIGN_IN_PATH = re.compile(r"/(account|oauth|\.well-known/oauth-authorization-server)(/|$)")
 _NO_ROUTE_VALUES: dict[str, str] = {}
 _USUAL_HEADERS = (
     f"Authorization, Content-Type, Last-Event-ID, {mcp.VERSION}, {mcp.SESSION}, {mcp.METHOD}, {mcp.NAME}"
@@ -63,6 +64,10 @@ class Admission:
             return {}
         raise Forbidden(f"The origin [{origin[:100]}] is not allowed; add it to `server.allowed_origins`.")
 
+    def is_sign_in_path(self, raw_path: str) -> bool:
+        """These paths are the gateway's own only while people sign in here; else endpoints may use them."""
+        return self._config.has_account_page and _SIGN_IN_PATH.match(raw_path) is not None
+
     def endpoint_at(self, raw_path: str) -> tuple[str, dict[str, str]] | None:
         """Return the endpoint's name and its route values. A path may end with a slash or without."""
         if (path := raw_path.removesuffix("/")) in self._fixed_paths:
@@ -73,23 +78,26 @@ class Admission:
                 return name, values
         return None
 
-    def resource_metadata(self, path: str) -> Json | None:
-        """Return the protected-resource metadata (RFC 9728) of a path.
+    def resource_metadata(self, path: str, query: str) -> Json | None:
+        """Return the protected-resource metadata (RFC 9728) of a URL's path and query.
 
-        There is none without an issuer, since some clients ignore their configured key when they find it.
+        There is none without a sign-in, since some clients ignore their configured key when they find it.
         """
-        if not (jwt := self._config.access and self._config.access.jwt):
+        if (auth := self._config.access) is None:
+            return None
+        jwt = None if auth.login else auth.jwt
+        if not (auth.login or jwt):
             return None
         metadata: Json = {
-            "resource": resource_url(self._config, path),
-            "authorization_servers": [jwt.issuer],
+            "resource": resource_url(self._config, path) + _echoed(query),
+            "authorization_servers": [jwt.issuer if jwt else self._config.server.base_url],
             "bearer_methods_supported": ["header"],
         }
         # Clients ask for all of these, so one that only denies, or only opens the console, is left out.
-        scopes = sorted({rule.scope for rule in jwt.rules if rule.scope and rule.allow})
+        scopes = sorted({rule.scope for rule in jwt.rules if rule.scope and rule.allow}) if jwt else []
         return {**metadata, "scopes_supported": scopes} if scopes else metadata
 
-    def challenge(self, path: str, error: Unauthorized | Forbidden) -> dict[str, str]:
+    def challenge(self, path: str, query: str, error: Unauthorized | Forbidden) -> dict[str, str]:
         """Return the ``WWW-Authenticate`` header for a refusal, if signing in could help."""
         fields: dict[str, str] = {}
         if isinstance(error, Forbidden):
@@ -98,13 +106,18 @@ class Admission:
             fields = {"error": "insufficient_scope", "scope": " ".join(error.scopes)}
         elif error.presented:
             fields = {"error": "invalid_token"}
-        if metadata := self.resource_metadata(path):
-            base, resource = urlsplit(self._config.server.base_url), quote(path.rstrip("/"), safe="/%")
-            fields["resource_metadata"] = f"{base.scheme}://{base.netloc}{base.path}{METADATA_PATH}{resource}"
+        if metadata := self.resource_metadata(path, query):
+            resource = quote(path.rstrip("/"), safe="/%") + _echoed(query)
+            fields["resource_metadata"] = self._config.server.base_url + METADATA_PATH + resource
             if "scopes_supported" in metadata:
                 fields.setdefault("scope", " ".join(metadata["scopes_supported"]))
         parameters = ", ".join(f'{key}="{value}"' for key, value in (fields or {"realm": "toolway"}).items())
         return {"WWW-Authenticate": f"Bearer {parameters}"}
+
+
+def _echoed(query: str) -> str:
+    """A client may insist that the resource is its very URL, query and all (RFC 9728, section 3.3)."""
+    return f"?{query}" if re.fullmatch(r"[\w.~%&=+-]{1,200}", query, re.ASCII) else ""
 
 
 def preflight_headers(headers: Mapping[str, str]) -> dict[str, str]:

@@ -2,16 +2,22 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from gateway.access.rules import Rules, flattened
+from gateway.access.sign_ins import AccessTokens, Person
 from gateway.config import Config
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings
 from gateway.protocol.caller import ANYONE, Identity, RequestContext
 from gateway.protocol.errors import Forbidden, Unauthorized
+from gateway.store.vault import Vault
 
 if TYPE_CHECKING:
+    from gateway.access.issuer import Issuer
     from gateway.access.tokens import TokenVerifier
 
 
@@ -42,22 +48,38 @@ def _key_identity(auth: AuthSettings, name: str) -> Identity:
     )
 
 
+def _issuer(previous: "Gatekeeper | None", url: str, jwks_url: str | None, ca_file: Path | None) -> "Issuer":
+    """Keep the keys that were fetched before, so that a reload does not need the issuer to be up."""
+    from gateway.access.issuer import Issuer
+
+    known = previous.issuers.values() if previous else ()
+    new = Issuer(url, jwks_url, ca_file)
+    return next((each for each in known if each.source == new.source), new)
+
+
 class Gatekeeper:
     """Knows the keys and the token rules of one config, and says who a request is from.
 
-    ``previous`` is the gatekeeper of the config before, which hands on the issuer's signing keys.
+    ``previous`` is the gatekeeper of the config before, which hands on the issuers' signing keys.
     """
 
-    def __init__(self, config: Config, previous: "Gatekeeper | None" = None) -> None:
+    def __init__(self, config: Config, vault: Vault, previous: "Gatekeeper | None" = None) -> None:
         self._config, auth = config, config.access
         self.open = auth is None
         identities = [_key_identity(auth, name) for name in auth.keys] if auth else []
         self._keys = {identity.key_digest: identity for identity in identities}
         self._tokens: TokenVerifier | None = None
-        if auth and auth.jwt:
+        self.issuers: dict[str, Issuer] = {}  # By the key in `auth` that names each.
+        if auth and (jwt := auth.jwt):
             from gateway.access import tokens
 
-            self._tokens = tokens.TokenVerifier(auth.jwt, auth.limits, previous._tokens if previous else None)
+            self.issuers["jwt"] = _issuer(previous, jwt.issuer, jwt.jwks_url, jwt.ca_file)
+            self._tokens = tokens.TokenVerifier(jwt, auth.limits, self.issuers["jwt"])
+        self._login_app, self._login_rules = "", None
+        if auth and (login := auth.provider) and login.issuer:
+            self.issuers["login"] = _issuer(previous, login.issuer, None, login.ca_file)
+            self._login_app, self._login_rules = login.app, Rules(login, auth.limits, signed_in=True)
+        self._own_tokens = AccessTokens(vault, self.identity_of) if auth and auth.login else None
 
     async def identify(self, authorization: str | None, path: str) -> Identity:
         """``path`` is the one that was asked for; a JWT must name it as its audience."""
@@ -70,7 +92,27 @@ class Gatekeeper:
             return identity
         if self._tokens and token.count(".") == 2:
             return await self._tokens.verify(token, resource_url(self._config, path))
+        if self._own_tokens and token.count(".") == 4:
+            return await self._own_tokens.verify(token, path)
         raise Unauthorized("The key is not known.")
+
+    async def identify_key(self, key: str) -> Identity:
+        """Check a key that a person has typed into the sign-in page. A token does not count there."""
+        if identity := self._keys.get(_digest(key)):
+            return identity
+        raise Unauthorized("The key is not known.")
+
+    def identity_of(self, person: Person) -> Identity:
+        """Return what someone who has signed in gets under this config."""
+        if (session := person.provider) is None:
+            if (identity := self._keys.get(person.key_digest)) is None:
+                raise Unauthorized("The key with which this sign-in was made has been removed.")
+            if identity.metrics_only:
+                raise Forbidden("This key reads /metrics and nothing else.")
+            return identity
+        if self._login_rules is None or session.app != self._login_app:
+            raise Unauthorized("The gateway no longer uses the provider of this sign-in.")
+        return self._login_rules.identity(flattened(session.claims), session.access_token, None)
 
     def renew(self, context: RequestContext) -> bool:
         """Bring an open request's identity up to today's settings. False if it is no longer admitted."""
@@ -95,9 +137,23 @@ class Gatekeeper:
             return ANYONE if identity is ANYONE and self.open else None
         if identity.key_digest:
             renewed = self._keys.get(identity.key_digest)
+            if (
+                renewed and identity.expires_at
+            ):  # The key's owner signed in, and this is a token for a client.
+                renewed = replace(renewed, expires_at=identity.expires_at) if self._own_tokens else None
+        elif identity.signed_in:
+            renewed = self._renewed_sign_in(identity)
         else:
             renewed = self._tokens.renew(identity, resource_url(self._config, path)) if self._tokens else None
         return renewed if renewed and renewed.id == identity.id else None
+
+    def _renewed_sign_in(self, identity: Identity) -> Identity | None:
+        if self._login_rules is None or identity.claims["iss"] != self.issuers["login"].url:
+            return None
+        try:
+            return self._login_rules.identity(identity.claims, identity.provider_token, identity.expires_at)
+        except Forbidden:
+            return None
 
     def admit(self, identity: Identity, endpoint: EndpointSettings, route: Mapping[str, str]) -> None:
         if identity.metrics_only:

@@ -39,18 +39,20 @@ REGISTRY.max_header_length = 8192  # Some issuers put a certificate chain there.
 MALFORMED = (JoseError, ValueError, TypeError, LookupError, RecursionError)
 
 
-class _Unusable(Exception):
-    """A fetch gave no keys. The message tells the operator why."""
+class IssuerError(Exception):
+    """The issuer gave no usable answer. The message tells the operator why."""
 
 
 class Issuer:
-    """Owns one issuer's public keys, and says whether one of them signed a token."""
+    """Owns one issuer's metadata and public keys, and says whether one of them signed a token."""
 
     def __init__(self, url: str, jwks_url: str | None, ca_file: Path | None) -> None:
-        self.url, self._jwks_url, self._ca_file = self.source = url, jwks_url, ca_file
+        self.url, self._jwks_url, self.ca_file = self.source = url, jwks_url, ca_file
         self._keys: list[Key] = []
         self._fetched_at = self._tried_at = -math.inf
-        self._fetching = asyncio.Lock()
+        self._fetching, self._discovering = asyncio.Lock(), asyncio.Lock()
+        self._metadata: Json | IssuerError = {}
+        self._metadata_fresh_until = -math.inf
 
     @property
     def fresh_for(self) -> float:
@@ -85,65 +87,82 @@ class Issuer:
             if time.monotonic() - self._tried_at < REFETCH_PAUSE:
                 return
             try:
-                async with asyncio.timeout(FETCH_TIMEOUT):
-                    self._keys = await self._fetch()
-            except (_Unusable, TimeoutError) as error:
+                self._keys = await self.fetch_keys()
+            except IssuerError as error:
                 self._tried_at = time.monotonic()
-                reason = str(error) or f"no answer in {FETCH_TIMEOUT:g} s"
-                log.warning("issuer.unavailable", issuer=self.url, reason=reason)
+                log.warning("issuer.unavailable", issuer=self.url, reason=str(error))
             else:
                 self._fetched_at = self._tried_at = time.monotonic()
 
-    async def _fetch(self) -> list[Key]:
-        url, keys = self._jwks_url or await self._discover(), []
-        for each in list_in(await _document(url, self._ca_file) or {}, "keys"):
+    async def fetch_keys(self) -> list[Key]:
+        url, keys = self._jwks_url or str((await self._discover()).get("jwks_uri")), []
+        if not (self._jwks_url or self.is_as_secure(url)):
+            raise IssuerError("its metadata has no `jwks_uri` as secure as the issuer; set `jwks_url`")
+        for each in list_in(await fetch_document(url, self.ca_file) or {}, "keys"):
             with suppress(*MALFORMED):  # One key of an unknown kind does not spoil the set (RFC 7517, 5).
                 if each["kty"] != "oct":
                     keys.append(JWKRegistry.import_key(each))
         if not keys:
-            raise _Unusable(f"{url} is missing, redirects, or holds no public key")
+            raise IssuerError(f"{url} is missing, redirects, or holds no public key")
         return keys
 
-    async def _discover(self) -> str:
+    def is_as_secure(self, url: object) -> bool:
+        return str(url).startswith(("https://", f"{URL(self.url).scheme}://"))
+
+    async def metadata(self) -> Json:
+        """A stranger can cause this to be asked for, so a failure is remembered for a moment too."""
+        async with self._discovering:
+            if time.monotonic() >= self._metadata_fresh_until:
+                try:
+                    self._metadata, fresh_for = await self._discover(), KEYS_FRESH
+                except IssuerError as error:
+                    self._metadata, fresh_for = error, REFETCH_PAUSE
+                self._metadata_fresh_until = time.monotonic() + fresh_for
+        if isinstance(self._metadata, IssuerError):
+            raise IssuerError(str(self._metadata))
+        return self._metadata
+
+    async def _discover(self) -> Json:
         issuer = URL(self.url)
         origin, path = issuer.origin(), issuer.raw_path.rstrip("/")
         for url in (
             f"{origin}{path}/.well-known/openid-configuration",
             f"{origin}/.well-known/oauth-authorization-server{path}",
         ):
-            if (metadata := await _document(url, self._ca_file)) is None:
+            if (metadata := await fetch_document(url, self.ca_file)) is None:
                 continue
             if metadata.get("issuer") != self.url:
-                raise _Unusable(f"it calls itself {str(metadata.get('issuer'))[:200]}; use that as `issuer`")
-            location = str(metadata.get("jwks_uri"))
-            if not location.startswith(("https://", f"{issuer.scheme}://")):
-                raise _Unusable("its metadata has no `jwks_uri` as secure as the issuer; set `jwks_url`")
-            return location
-        raise _Unusable("it publishes no metadata; check `issuer`, or set `jwks_url`")
+                raise IssuerError(
+                    f"it calls itself {str(metadata.get('issuer'))[:200]}; use that as `issuer`"
+                )
+            return metadata
+        raise IssuerError("it publishes no metadata; check `issuer`, or set `jwks_url`")
 
 
-async def _document(url: str, ca_file: Path | None) -> Json | None:
-    """Return None if there is nothing at this address."""
+async def fetch_document(url: str, ca_file: Path | None, token: str | None = None) -> Json | None:
+    """Return None if there is nothing at this address, or nothing for this token."""
+    headers = {"Accept": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
     try:
         trusted = trust(ca_file) if url.startswith("https:") else True
         async with (
+            asyncio.timeout(FETCH_TIMEOUT),
             open_session(URL(url)) as http,
-            http.get(
-                url, headers={"Accept": "application/json"}, allow_redirects=False, ssl=trusted
-            ) as response,
+            http.get(url, headers=headers, allow_redirects=False, ssl=trusted) as response,
         ):
-            if 300 <= response.status < 500:
+            if 300 <= response.status < 500 and response.status not in (408, 429):
                 return None
             if response.status != 200:
-                raise _Unusable(f"{url} answered HTTP {response.status}")
+                raise IssuerError(f"{url} answered HTTP {response.status}")
             body = await read_body(response.content, MAX_DOCUMENT_BYTES)
+    except TimeoutError:
+        raise IssuerError(f"{url}: no answer in {FETCH_TIMEOUT:g} s") from None
     except aiohttp.ClientConnectorCertificateError:
-        raise _Unusable(f"{url}: {UNTRUSTED}") from None
+        raise IssuerError(f"{url}: {UNTRUSTED}") from None
     except (aiohttp.ClientError, OSError, ValueError, Unavailable) as error:
-        raise _Unusable(f"{url}: {error}") from None
+        raise IssuerError(f"{url}: {error}") from None
     if body is None:
-        raise _Unusable(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")
+        raise IssuerError(f"{url} sent more than {MAX_DOCUMENT_BYTES} bytes")
     with suppress(MalformedJson):
         if type(document := parse(body)) is dict:
             return document
-    raise _Unusable(f"{url} did not send a JSON object")
+    raise IssuerError(f"{url} did not send a JSON object")

@@ -1,10 +1,9 @@
-"""From a JWT to an identity: its signature, its claims, and what the rules give it."""
+"""Verifying the JWTs that an OIDC issuer signs: access tokens from clients, and ID tokens at sign-in."""
 
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 from urllib.parse import unquote
 
 from joserfc import jws
@@ -12,6 +11,7 @@ from joserfc.errors import ClaimError, ExpiredTokenError
 from joserfc.jwt import ClaimsOption, JWTClaimsRegistry
 
 from gateway.access.issuer import ALGORITHMS, MALFORMED, REGISTRY, Issuer
+from gateway.access.rules import Rules, flattened
 from gateway.config.auth import JwtSettings
 from gateway.config.fields import Limits
 from gateway.protocol.caller import Identity
@@ -24,12 +24,11 @@ _FAR_FUTURE = 2**40  # A JSON number can be too large for a float.
 
 
 class TokenVerifier:
-    def __init__(self, settings: JwtSettings, limits: Limits, previous: Self | None = None) -> None:
-        """``previous`` hands on the issuer's keys, so that a reload does not need the issuer to be up."""
-        self._settings, self._limits = settings, limits
-        self._issuer = Issuer(settings.issuer, settings.jwks_url, settings.ca_file)
-        if previous and previous._issuer.source == self._issuer.source:
-            self._issuer = previous._issuer
+    """Verifies the JWTs of ``auth.jwt``, and remembers the good ones so that a call checks no signature."""
+
+    def __init__(self, settings: JwtSettings, limits: Limits, issuer: Issuer) -> None:
+        self._settings, self._issuer = settings, issuer
+        self._rules = Rules(settings, limits, signed_in=False)
         self._verified: dict[tuple[bytes, str], tuple[Identity, float]] = {}
 
     async def verify(self, token: str, resource: str) -> Identity:
@@ -40,10 +39,11 @@ class TokenVerifier:
             return known[0]
         signature, claims = _read(encoded)
         # The claims come first, so that another issuer's token never causes a fetch.
-        self._check(claims, resource)
+        _check_required(claims)
+        self._check_addressee(claims, resource)
         if not await self._issuer.signed(signature):
             raise Unauthorized("The token is not signed by any of its issuer's keys.")
-        identity = self._identity(_flattened(claims))
+        identity = self._identity(flattened(claims), token)
         self._verified.pop(key, None)
         self._verified[key] = identity, min(identity.expires_at or 0, time.time() + self._issuer.fresh_for)
         if len(self._verified) > MAX_REMEMBERED:
@@ -51,55 +51,58 @@ class TokenVerifier:
         return identity
 
     def renew(self, identity: Identity, resource: str) -> Identity | None:
-        """What a token that was verified under earlier settings gets under these."""
+        """Return what a token that was verified under earlier settings gets under these."""
         try:
             self._check_addressee(identity.claims, resource)
-            return self._identity(identity.claims)
+            return self._identity(identity.claims, identity.provider_token)
         except (Unauthorized, Forbidden):
             return None
-
-    def _check(self, claims: Json, resource: str) -> None:
-        needed: ClaimsOption = {"essential": True}
-        try:
-            JWTClaimsRegistry(leeway=LEEWAY, iss=needed, aud=needed, exp=needed, sub=needed).validate(claims)
-        except ExpiredTokenError:
-            raise Unauthorized("The token has expired.") from None
-        except ClaimError as error:
-            raise Unauthorized(f"The token's [{error.claim}] claim is missing or not valid.") from None
-        self._check_addressee(claims, resource)
 
     def _check_addressee(self, claims: Mapping[str, Any], resource: str) -> None:
         if claims["iss"] != self._settings.issuer:
             raise Unauthorized(f"The token is not from the issuer {self._settings.issuer}.")
-        accepted = {_plain(each) for each in (resource, *self._settings.audience)}
-        named = claims["aud"] if isinstance(claims["aud"], list) else [claims["aud"]]
-        if accepted.isdisjoint(map(_plain, named)):
+        if claims.get("token_use") == "id" or claims.get("typ") == "ID":  # As Cognito and Keycloak mark one.
+            raise Unauthorized("This is an ID token. Send the access token.")
+        named, fixed = _audiences(claims), set(map(_plain, self._settings.audience))
+        # A client may name the resource with the query of its URL, which does not choose the endpoint.
+        names_resource = any(_plain(each.partition("?")[0]) == _plain(resource) for each in named)
+        if not names_resource and fixed.isdisjoint(map(_plain, named)):
             raise Unauthorized(f"The token's audience is not {resource}.")
 
-    def _identity(self, claims: Mapping[str, Any]) -> Identity:
-        bearer = Identity(f"jwt:{claims['iss']} {claims['sub']}", claims["sub"], claims, allow=())
-        scopes = {scope for name in ("scope", "scp") for each in bearer.claim(name) for scope in each.split()}
-        eligible = [
-            rule
-            for rule in self._settings.rules
-            if all(set(values) & set(bearer.claim(name)) for name, values in rule.claims.items())
-        ]
-        rules = [rule for rule in eligible if rule.scope is None or rule.scope in scopes]
-        if not any(rule.allow or rule.admin for rule in rules):
-            wanted = tuple(sorted({rule.scope for rule in eligible if rule.scope and rule.allow}))
-            hint = f" Ask for one of these scopes: {' '.join(wanted)}." if wanted else ""
-            raise Forbidden(f"No rule in `auth.jwt.rules` gives this token anything.{hint}", scopes=wanted)
-        limits = next((rule.limits for rule in rules if rule.limits), self._limits)
-        return replace(
-            bearer,
-            name=next(filter(None, bearer.claim(self._settings.name_claim)), bearer.name),
-            allow=tuple(glob for rule in rules for glob in rule.allow),
-            deny=tuple(glob for rule in rules for glob in rule.deny),
-            admin=any(rule.admin for rule in rules),
-            calls_per_minute=limits.calls_per_minute,
-            concurrent_calls=limits.concurrent_calls,
-            expires_at=min(claims["exp"], _FAR_FUTURE) + LEEWAY,
-        )
+    def _identity(self, claims: Mapping[str, Any], token: str) -> Identity:
+        return self._rules.identity(claims, token, min(claims["exp"], _FAR_FUTURE) + LEEWAY)
+
+
+async def verify_id_token(token: str, issuer: Issuer, client_id: str) -> Json:
+    """Return the claims of an ID token that the issuer made for this client (OIDC Core, 3.1.3.7)."""
+    signature, claims = _read(token.encode(errors="replace"))
+    _check_required(claims)
+    if claims["iss"] != issuer.url:
+        raise Unauthorized(f"The ID token is not from the issuer {issuer.url}.")
+    if client_id not in _audiences(claims) or claims.get("azp", client_id) != client_id:
+        raise Unauthorized("The ID token was made for another app.")
+    if not await issuer.signed(signature):
+        raise Unauthorized("The ID token is not signed by any of its issuer's keys.")
+    return claims
+
+
+def _check_required(claims: Json) -> None:
+    needed: ClaimsOption = {"essential": True}
+    try:
+        JWTClaimsRegistry(leeway=LEEWAY, iss=needed, exp=needed, sub=needed).validate(claims)
+    except ExpiredTokenError:
+        raise Unauthorized("The token has expired.") from None
+    except ClaimError as error:
+        raise Unauthorized(f"The token's [{error.claim}] claim is missing or not valid.") from None
+
+
+def _audiences(claims: Mapping[str, Any]) -> list[str]:
+    """Cognito's access tokens have no ``aud``, and name the app in ``client_id``."""
+    named = claims.get("aud", claims.get("client_id") if claims.get("token_use") == "access" else None)
+    audiences = named if isinstance(named, list) else [named]
+    if not all(isinstance(each, str) for each in audiences):
+        raise Unauthorized("The token's [aud] claim is missing or not valid.")
+    return audiences
 
 
 def _read(token: bytes) -> tuple[jws.CompactSignature, Json]:
@@ -118,14 +121,3 @@ def _read(token: bytes) -> tuple[jws.CompactSignature, Json]:
 
 def _plain(audience: str) -> str:
     return unquote(audience).removesuffix("/")
-
-
-def _flattened(claims: Json) -> Json:
-    """As a config names them: ``realm_access.roles`` for a nested claim, and ``true`` as text."""
-    flat: Json = {}
-    for name, value in claims.items():
-        if type(value) is dict:
-            flat = {f"{name}.{inner}": each for inner, each in _flattened(value).items()} | flat
-        else:
-            flat[name] = str(value).lower() if type(value) is bool else value
-    return flat

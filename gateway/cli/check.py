@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.access.issuer import IssuerError
 from gateway.access.policy import Policy
 from gateway.app import Gateway
 from gateway.catalog.listing import Listing
@@ -72,6 +73,7 @@ async def check(config: Config, key: str | None, values: dict[str, str], *, whol
         listings = [instance.listing for instance in gateway.pool.instances() if instance.listing]
         endpoints = [name for name, each in config.endpoints.items() if set(each.params) <= values.keys()]
         catalogs = [gateway.runtime.views.of(replace(context, endpoint=name)).catalog for name in endpoints]
+    problems += await _sign_in_problems(gateway)
     warnings = []
     for name, why in untried.items():
         has_its_route = config.upstreams[name].route_params <= values.keys()
@@ -80,7 +82,9 @@ async def check(config: Config, key: str | None, values: dict[str, str], *, whol
         else:
             warnings.append(f"{name} was not tried: {why}")
     for status in upstreams:
-        if status["state"] == "unused":
+        if status["state"] == "idle" and config.upstreams[status["name"]].needs_setup:
+            warnings.append(f"{status['name']} was not tried: {key} has not connected it at /account")
+        if status["state"] in ("unused", "idle"):
             status["state"] = "untried"
         elif status["state"] != "ready":
             problems.append(f"{status['name']}: {status['error'] or 'it did not answer'}")
@@ -111,6 +115,20 @@ async def check(config: Config, key: str | None, values: dict[str, str], *, whol
     }
 
 
+async def _sign_in_problems(gateway: Gateway) -> list[str]:
+    problems = []
+    for key, issuer in gateway.gatekeeper.issuers.items():
+        try:
+            await issuer.fetch_keys()
+        except IssuerError as error:
+            problems.append(f"auth.{key}.issuer: {issuer.url} cannot be used: {error}")
+    if (auth := gateway.config.access) and auth.provider and not auth.provider.rules:
+        problems.append(
+            'auth.login has no `rules`, so it admits nobody; `rules: [{allow: "*"}]` admits everyone'
+        )
+    return problems
+
+
 def _warnings(config: Config, listing: Listing) -> Iterator[str]:
     settings = config.upstreams[listing.upstream]
     for key in _GLOB_KEYS:
@@ -133,8 +151,9 @@ def _idle_rules(config: Config, listings: list[Listing]) -> Iterator[str]:
     rules = {f"endpoints.{name}": (*each.include, *each.exclude) for name, each in config.endpoints.items()}
     if config.access:
         rules |= {f"auth.keys.{name}": (*each.allow, *each.deny) for name, each in config.access.keys.items()}
-        for index, rule in enumerate(config.access.jwt.rules if config.access.jwt else ()):
-            rules[f"auth.jwt.rules.{index}"] = (*rule.allow, *rule.deny)
+        for key, section in config.access.rule_sections.items():
+            for index, rule in enumerate(section.rules):
+                rules[f"auth.{key}.rules.{index}"] = (*rule.allow, *rule.deny)
     for where, globs in rules.items():
         for glob in globs:
             if glob != "*" and not any(map(matcher((glob,)), paths)):

@@ -60,8 +60,8 @@ def _address(file: Path, endpoint: str | None, params: list[str] | None) -> tupl
     """The endpoint's URL, with the port that the gateway really has, and whether it takes a key."""
     config, _, path = _endpoint(file, endpoint, params)
     running = None if config.server.public_url else run(find_running(config))
-    keys = config.access.keys.values() if config.access else ()
-    return (running.url if running else config.server.base_url) + path, any(not key.metrics for key in keys)
+    needs_key = bool(config.access and config.access.clients_need_a_key)
+    return (running.url if running else config.server.base_url) + path, needs_key
 
 
 def _remote_address(url: str) -> tuple[str, bool]:

@@ -16,9 +16,9 @@ from gateway.config.variables import blanks
 from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.errors import RpcError
 from gateway.store import open_store
+from gateway.store.vault import Vault
 from gateway.telemetry.logs import configure_logs
-from gateway.upstreams.filling import filled, values_for
-from gateway.upstreams.oauth.account import Account
+from gateway.upstreams.oauth.account import Account, sign_in_settings
 from gateway.upstreams.oauth.browser import sign_in
 from gateway.upstreams.oauth.failures import explain
 
@@ -53,16 +53,16 @@ def _settings_of(config: Config, name: str, route: dict[str, str]) -> UpstreamSe
         options.fail(f"{name} is a stdio server; it takes its credentials from `env`.")
     if settings.oauth is None:
         options.fail(f"{name} has no sign-in; add `oauth: true` to it in the config.")
+    if settings.signs_in_each_caller:
+        options.fail(
+            f"{name} has `identity: caller`, so each person signs in at {config.server.base_url}/account."
+        )
     if not settings.oauth.in_browser:
-        options.fail(f"{name} uses client credentials, so the gateway signs in by itself.")
-    # A sign-in belongs to a URL, and to no one caller or request.
-    headers = {header: value for header, value in settings.headers.items() if not blanks(value)}
-    settings = UpstreamSettings.model_construct(
-        **settings.model_dump(include={"url", "ca_file", "proxy"}), oauth=settings.oauth, headers=headers
-    )
-    if missing := sorted(settings.route_params - route.keys()):
+        options.fail(f"{name} uses `{settings.oauth.grant}`, so the gateway signs in by itself.")
+    params = {blank.removeprefix("route.") for blank in blanks(settings.url)}
+    if missing := sorted(params - route.keys()):
         options.fail(f"{name} needs " + " ".join(f"--param {param}=VALUE" for param in missing))
-    return filled(settings, values_for(settings, RequestContext(ANYONE, "", route), config.server.state_dir))
+    return sign_in_settings(settings, RequestContext(ANYONE, "", route), config.server.state_dir)
 
 
 async def _with_account(
@@ -70,7 +70,8 @@ async def _with_account(
 ) -> str:
     store = open_store(config.redis)
     try:
-        return await action(account := Account(name, settings, store, config.server.state_dir))
+        vault = Vault(store, config.server.state_dir, config.server.encryption_key)
+        return await action(account := Account(name, settings, vault))
     except OAuthError as error:
         options.fail(f"{name}: {explain(error, account)}.")
     finally:

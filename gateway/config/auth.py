@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.config.fields import Limits, LocalPath, Settings, Strings, WebUrl
+from gateway.config.fields import Limits, LocalPath, Settings, Strings, WebUrl, switched
+from gateway.config.oauth import Params, Scopes
 
 
 class Grant(Settings):
@@ -51,19 +52,82 @@ class JwtRule(Grant):
         return scope
 
 
-class JwtSettings(Settings):
+class ClaimRules(Settings):
+    """How the claims of a token or of a sign-in become a caller."""
+
+    name_claim: str = Field("sub", description="The claim that gives `${caller.name}`.")
+    rules: tuple[JwtRule, ...] = Field((), description="A caller gets what the matching rules give.")
+
+
+class JwtSettings(ClaimRules):
+    """The issuer whose access tokens clients may bring, having signed in there themselves."""
+
     issuer: WebUrl = Field(description="The OIDC issuer, exactly as its tokens name it.")
     audience: Strings = Field((), description="Accepted besides the endpoint's public URL.")
     jwks_url: WebUrl | None = Field(None, description="Where its keys are; by default, discovered.")
     ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust for it.")
-    name_claim: str = Field("sub", description="The claim that gives `${caller.name}`.")
-    rules: tuple[JwtRule, ...] = Field((), description="A token gets what its matching rules give.")
+
+
+class LoginSettings(ClaimRules):
+    """The gateway's own app at the company's provider. Without an issuer, people sign in with their keys."""
+
+    issuer: WebUrl | None = Field(None, description="The OIDC provider, exactly as it names itself.")
+    client_id: str | None = Field(None, description="The gateway's app there.")
+    client_secret: str | None = Field(None, description="That app's secret.")
+    scopes: Scopes = Field(
+        (), description="The scopes to ask for; by default, the usual ones that it offers."
+    )
+    params: Params = Field({}, description="More parameters for the authorization request.")
+    ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust for it.")
+
+    @model_validator(mode="after")
+    def _whole_app(self) -> Self:
+        if self.model_fields_set and not (self.issuer and self.client_id):
+            raise ValueError("a provider needs `issuer` and `client_id`; `login: true` signs in with keys")
+        return self
+
+    @property
+    def app(self) -> str:
+        """A sign-in lasts only as long as this stays the same."""
+        return f"{self.issuer} {self.client_id}"
 
 
 class AuthSettings(Settings):
+    """The ways in which a caller can say who they are."""
+
     keys: dict[str, KeySettings] = Field({}, description="Bearer keys, by the caller's name.")
+    login: LoginSettings | None = Field(None, description="Let clients sign in at the gateway, by URL alone.")
     jwt: JwtSettings | None = Field(None, description="Accept tokens from an OIDC issuer.")
     limits: Limits = Field(Limits(), description="Limits on each caller.")
+
+    @field_validator("login", mode="before", json_schema_input_type=LoginSettings | bool | None)
+    @classmethod
+    def _login_switch(cls, value: Any) -> Any:
+        return switched(value)
+
+    @property
+    def provider(self) -> LoginSettings | None:
+        """Return ``login`` if it names a provider. It may leave its rules to a ``jwt`` of that issuer."""
+        login, jwt = self.login, self.jwt
+        if login is None or login.issuer is None:
+            return None
+        if jwt and jwt.issuer == login.issuer:
+            inherited = ClaimRules.model_fields.keys() - login.model_fields_set
+            return login.model_copy(update={name: getattr(jwt, name) for name in inherited})
+        return login
+
+    @property
+    def rule_sections(self) -> dict[str, ClaimRules]:
+        return {key: each for key, each in {"jwt": self.jwt, "login": self.login}.items() if each}
+
+    @property
+    def has_caller_keys(self) -> bool:
+        return any(not key.metrics for key in self.keys.values())
+
+    @property
+    def clients_need_a_key(self) -> bool:
+        """Whether a client's settings should send a key, since it has no way to sign in by itself."""
+        return self.has_caller_keys and not self.login
 
     @field_validator("keys", mode="before", json_schema_input_type=dict[str, KeySettings | str])
     @classmethod
@@ -74,8 +138,10 @@ class AuthSettings(Settings):
 
     @model_validator(mode="after")
     def _distinct_callers(self) -> Self:
-        if not self.keys and not self.jwt:
-            raise ValueError("give `keys` or `jwt`, or say `auth: none`")
+        if self.login and not (self.provider or self.keys):
+            raise ValueError("`login: true` signs people in with their keys, so give `keys`, or a provider")
+        if not (self.keys or self.jwt or self.login):
+            raise ValueError("give `keys`, `login` or `jwt`, or say `auth: none`")
         owners: dict[str, str] = {}
         for name, settings in self.keys.items():
             if (owner := owners.setdefault(settings.key, name)) != name:

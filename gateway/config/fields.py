@@ -20,6 +20,8 @@ from pydantic import (
 )
 from yarl import URL
 
+MIN_ENCRYPTION_KEY_LENGTH = 32
+
 _SECONDS_IN = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -34,6 +36,12 @@ def _seconds(value: Any) -> float:
     if not match or not float(match[1]):
         raise ValueError('expected a time above zero, in seconds or like "90s", "5m" or "1h"')
     return float(match[1]) * _SECONDS_IN[match[2]]
+
+
+def switched(value: Any) -> Any:
+    """Read ``true`` as a section with all of its defaults, and ``false`` as none."""
+    switch = str(value).lower()
+    return {} if switch in ("true", "yes", "on") else None if switch in ("false", "no", "off") else value
 
 
 def _as_list(value: Any) -> Any:

@@ -13,7 +13,16 @@ from yarl import URL
 
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
-from gateway.config.fields import AsTyped, Duration, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.fields import (
+    MIN_ENCRYPTION_KEY_LENGTH,
+    AsTyped,
+    Duration,
+    LocalPath,
+    Name,
+    Settings,
+    Strings,
+    WebUrl,
+)
 from gateway.config.secrets import ordinary_values_of, secrets_of
 from gateway.config.upstream import UpstreamSettings
 
@@ -31,6 +40,12 @@ def _redis_url(url: str) -> str:
             "expected a URL that starts with redis://, rediss:// or unix://, or redis+sentinel://"
         )
     return url
+
+
+def _encryption_key(key: str) -> str:
+    if len(key := key.strip()) < MIN_ENCRYPTION_KEY_LENGTH or len(set(key)) < 8:
+        raise ValueError("this could be guessed; make one with `openssl rand -hex 32`")
+    return key
 
 
 def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
@@ -59,6 +74,9 @@ class ServerSettings(Settings):
     state_dir: LocalPath = Field(
         Path(".toolway"), validate_default=True, description="Tokens, pins and callers' folders."
     )
+    encryption_key: Annotated[str, AfterValidator(_encryption_key)] | None = Field(
+        None, description="Encrypts stored tokens and secrets; by default, made in `state_dir`."
+    )
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="The largest request body.")
     max_requests: int = Field(10_000, ge=1, description="Requests and streams open at once.")
     drain_timeout: Duration = Field(60, description="How long running calls get to finish on SIGTERM.")
@@ -72,6 +90,11 @@ class ServerSettings(Settings):
     @property
     def base_url(self) -> str:
         return (self.public_url or self.local_url).rstrip("/")
+
+    @property
+    def base_path(self) -> str:
+        """The prefix that a proxy takes off each path."""
+        return URL(self.base_url).raw_path.rstrip("/")
 
 
 class SavedResultSettings(Settings):
@@ -182,6 +205,12 @@ class Config(Settings):
         """Lets a command tell whether the gateway on its port runs this very file."""
         path = self.origin.path
         return hashlib.sha256(bytes(path.parent.resolve() / path.name)).hexdigest()[:16]
+
+    @cached_property
+    def has_account_page(self) -> bool:
+        """Whether people sign in at the gateway's own pages, which then take `/account` and `/oauth`."""
+        upstreams = self.upstreams.values()
+        return bool(self.access and (self.access.login or any(each.needs_setup for each in upstreams)))
 
     def only(self, upstreams: Collection[str]) -> Self:
         """The same config without its other upstreams, for a command that has no use for them."""

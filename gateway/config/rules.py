@@ -4,8 +4,11 @@ import fnmatch
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from yarl import URL
+
 from gateway.config.document import Location, strings_in
 from gateway.config.models import Config, is_loopback
+from gateway.config.upstream import UpstreamSettings
 from gateway.config.variables import blanks
 
 Problems = Iterator[tuple[Location, str]]
@@ -26,6 +29,7 @@ def conflicts(config: Config, written: Collection[str]) -> Problems:
     yield from _upstream_conflicts(config)
     yield from _endpoint_conflicts(config, written)
     yield from _auth_conflicts(config, written)
+    yield from _sign_in_conflicts(config)
 
 
 def _upstream_conflicts(config: Config) -> Problems:
@@ -43,16 +47,52 @@ def _upstream_conflicts(config: Config) -> Problems:
                 "`stateless: true` if it keeps none, or run it behind a one-replica Toolway "
                 "and give its `url`",
             )
-        personal = upstream.oauth and upstream.oauth.in_browser
-        if personal and any(blank.startswith("caller.") for blank in blanks(upstream.url or "")):
+        if upstream.is_personal:
+            yield from ((here, problem) for problem in _personal_problems(config, upstream))
+        if not (upstream.oauth and upstream.oauth.in_browser) or upstream.identity == "caller":
+            continue
+        if any(blank.startswith("caller.") for blank in blanks(upstream.url or "")):
             problem = "`toolway login` signs in for all callers, so this cannot hold a caller's value"
             yield (*here, "url"), problem
-        if personal and config.access and upstream.identity != "shared":
+        if config.access and upstream.identity != "shared":
             yield (
                 (*here, "oauth"),
-                "every caller would act as the person who ran `toolway login`; "
-                "say `identity: shared` if that is what you want",
+                "every caller would act as the person who ran `toolway login`; say `identity: caller` to "
+                "give each their own sign-in, or say `identity: shared` if that is what you want",
             )
+
+
+def _personal_problems(config: Config, upstream: UpstreamSettings) -> Iterator[str]:
+    if (auth := config.access) is None:
+        yield "personal credentials need `auth`, to tell one caller from another"
+    elif upstream.oauth and upstream.oauth.exchanges and not (auth.jwt or auth.provider):
+        yield f"`{upstream.oauth.grant}` trades a provider's token, so it needs `auth.login` or `auth.jwt`"
+    elif (
+        upstream.needs_setup and auth.jwt and not (auth.provider and auth.provider.issuer == auth.jwt.issuer)
+    ):
+        yield "callers with a JWT could not connect it at /account; add `auth.login` with the same issuer"
+
+
+def _sign_in_conflicts(config: Config) -> Problems:
+    server, upstreams = config.server, config.upstreams.values()
+    keeps_tokens = config.has_account_page or any(each.oauth and each.oauth.in_browser for each in upstreams)
+    if config.redis and keeps_tokens and not server.encryption_key:
+        yield (
+            ("redis",),
+            "sign-ins are encrypted in Redis, so give every replica the same `server.encryption_key`; "
+            "make one with `openssl rand -hex 32`",
+        )
+    if not config.has_account_page:
+        return
+    url = URL(server.base_url)
+    if not is_loopback(url.host if server.public_url and url.host else server.host) and url.scheme != "https":
+        yield (
+            ("server", "public_url"),
+            "people sign in here, so set `server.public_url` to an https:// address",
+        )
+    for name, endpoint in config.endpoints.items():
+        if endpoint.segments and (first := endpoint.segments[0][2]) in ("account", "oauth"):
+            yield ("endpoints", name, "path"), f"/{first} is the gateway's own path while people sign in here"
 
 
 def _endpoint_conflicts(config: Config, written: Collection[str]) -> Problems:
@@ -86,11 +126,11 @@ def _auth_conflicts(config: Config, written: Collection[str]) -> Problems:
         return
     for name, key in config.access.keys.items():
         yield from _stray_globs(("auth", "keys", name, "deny"), key.deny, written)
-    if jwt := config.access.jwt:
-        if not config.server.public_url and not is_loopback(config.server.host):
-            yield ("auth", "jwt"), "set `server.public_url`: tokens must name it as their audience"
-        for index, rule in enumerate(jwt.rules):
-            yield from _stray_globs(("auth", "jwt", "rules", index, "deny"), rule.deny, written)
+    if config.access.jwt and not config.server.public_url and not is_loopback(config.server.host):
+        yield ("auth", "jwt"), "set `server.public_url`: tokens must name it as their audience"
+    for section_key, section in config.access.rule_sections.items():
+        for index, rule in enumerate(section.rules):
+            yield from _stray_globs(("auth", section_key, "rules", index, "deny"), rule.deny, written)
 
 
 def _stray_globs(location: Location, globs: Collection[str], upstreams: Collection[str]) -> Problems:

@@ -128,6 +128,10 @@ def ordinary_values_of(config: "Config", variables: Mapping[str, str]) -> frozen
 def _written_secrets(config: "Config") -> Iterator[str]:
     if config.access:
         yield from (settings.key for settings in config.access.keys.values())
+        if config.access.login and config.access.login.client_secret:
+            yield config.access.login.client_secret
+    if config.server.encryption_key:
+        yield config.server.encryption_key
     for upstream in config.upstreams.values():
         for name, text in [*flagged(upstream.args), *upstream.env.items(), *upstream.headers.items()]:
             yield from _parts(text, in_value(name, text))

@@ -16,13 +16,26 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.config.fields import AsTyped, Duration, Limits, LocalPath, Name, Settings, Strings, WebUrl
+from gateway.config.fields import (
+    AsTyped,
+    Duration,
+    Limits,
+    LocalPath,
+    Name,
+    Settings,
+    Strings,
+    WebUrl,
+    switched,
+)
 from gateway.config.oauth import OAuthSettings
 from gateway.config.sandbox import SandboxSettings
 from gateway.config.variables import blanks
 
 # The defaults of `max_instances`. A process is dear, and any caller can make up route values.
 MAX_PROCESSES_OR_ROUTES, MAX_HTTP_SESSIONS = 64, 10_000
+
+SECRET = "caller.secret."  # These blanks are filled from the vault, when a person's instance starts.
+PERSON = "caller. person"  # A blank that no config can spell. It gives each person an instance of their own.
 
 _STDIO_ONLY = {"args", "cwd", "env", "sandbox"}
 _HTTP_ONLY = {"headers", "forward_headers", "ca_file", "proxy", "oauth", "transport"}
@@ -129,7 +142,9 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     connect_timeout: Duration = Field(120, description="How long starting and listing may take.")
     refresh: Duration = Field(300, description="How often to list again without being told of a change.")
     stateless: bool = Field(False, description="It keeps nothing between calls, so replicas may each run it.")
-    identity: Literal["shared"] | None = Field(None, description="Let every caller act as whoever signed in.")
+    identity: Literal["caller", "shared"] | None = Field(
+        None, description="Whether each caller signs in to it, or all act as whoever did."
+    )
     forward_headers: Annotated[Strings, AfterValidator(_forwardable)] = Field(
         (), description="Headers to copy from the caller's request."
     )
@@ -144,8 +159,7 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     @field_validator("oauth", mode="before", json_schema_input_type=OAuthSettings | bool | None)
     @classmethod
     def _oauth_switch(cls, value: Any) -> Any:
-        switch = str(value).lower()
-        return {} if switch in ("true", "yes", "on") else None if switch in ("false", "no", "off") else value
+        return switched(value)
 
     @field_validator("sandbox", mode="before", json_schema_input_type=SandboxSettings | bool | None)
     @classmethod
@@ -197,6 +211,29 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
             raise ValueError(f"a caller could replace the header {min(both)}; set it or forward it, not both")
         return self
 
+    @model_validator(mode="after")
+    def _personal_as_a_whole(self) -> Self:
+        elsewhere = [self.url or "", str(self.cwd), *self.args, *self.roots]
+        elsewhere += map(str, (*self.sandbox.read, *self.sandbox.write) if self.sandbox else ())
+        if any(name.startswith(SECRET) for text in elsewhere for name in blanks(text)):
+            raise ValueError(
+                "a personal secret goes in `headers` or `env`; anywhere else, others could see it"
+            )
+        if not all(re.fullmatch(r"\w{1,64}", name, re.ASCII) for name in self.secret_names):
+            raise ValueError("a personal secret's name is 1 to 64 letters, digits or _")
+        oauth = self.oauth
+        if self.identity == "shared" and oauth and oauth.exchanges:
+            raise ValueError(f"`{oauth.grant}` acts as each caller, so it cannot have `identity: shared`")
+        if self.identity != "caller":
+            return self
+        if not (oauth.grant != "client_credentials" if oauth else self.secret_names):
+            raise ValueError("`identity: caller` needs `oauth: true`, or a ${caller.secret.NAME}")
+        if oauth and oauth.client_id and not oauth.issuer:
+            raise ValueError("give `oauth.issuer`, the one authorization server that knows this `client_id`")
+        if oauth and oauth.redirect_uri:
+            raise ValueError("callers return to /account/callback/UPSTREAM, so remove `oauth.redirect_uri`")
+        return self
+
     def part(self, kind: type[ConnectionSettings | ListingSettings]) -> dict[str, Any]:
         """The values of one group of settings, by name."""
         return {name: getattr(self, name) for name in kind.model_fields}
@@ -212,7 +249,30 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
         """The route and caller values that these settings need."""
         texts = [self.url or "", str(self.cwd), *self.args, *self.env.values(), *self.headers.values()]
         texts += map(str, (*self.sandbox.read, *self.sandbox.write) if self.sandbox else ())
-        return tuple(sorted({name for text in [*texts, *self.roots] for name in blanks(text)}))
+        names = {
+            name for text in [*texts, *self.roots] for name in blanks(text) if not name.startswith(SECRET)
+        }
+        return tuple(sorted(names | {PERSON} if self.is_personal else names))
+
+    @cached_property
+    def secret_names(self) -> tuple[str, ...]:
+        """The personal secrets that each caller has to enter."""
+        names = (name for text in [*self.env.values(), *self.headers.values()] for name in blanks(text))
+        return tuple(sorted({name.removeprefix(SECRET) for name in names if name.startswith(SECRET)}))
+
+    @property
+    def signs_in_each_caller(self) -> bool:
+        return self.identity == "caller" and self.oauth is not None and self.oauth.in_browser
+
+    @property
+    def needs_setup(self) -> bool:
+        """Whether each caller has to connect it on the account page."""
+        return self.signs_in_each_caller or bool(self.secret_names)
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether it acts with each caller's own credentials."""
+        return self.needs_setup or bool(self.oauth and self.oauth.exchanges)
 
     @cached_property
     def route_params(self) -> frozenset[str]:

@@ -99,7 +99,7 @@ async def connect(observed: Observed, query: Query) -> Json:
     endpoint = config.endpoints[_endpoint(runtime, query)]
     base = config.server.public_url or query.get("base") or config.server.local_url
     url = base.rstrip("/") + endpoint.path_with({name: name.upper() for name in endpoint.params})
-    needs_key = bool(config.access and any(not key.metrics for key in config.access.keys.values()))
+    needs_key = bool(config.access and config.access.clients_need_a_key)
     fill_in = [f"Replace {name.upper()} in the URL." for name in endpoint.params]
     try:
         clients = [

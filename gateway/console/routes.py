@@ -1,11 +1,13 @@
 """The paths under ``/console``. The page's files hold no data and are open; the data needs an admin."""
 
 import hmac
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
 
 from gateway.console import data
+from gateway.protocol.caller import Identity
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import Forbidden
 from gateway.telemetry.redaction import redact_json
@@ -34,13 +36,18 @@ _HEADERS = {
 }
 
 
-async def serve_console(request: web.BaseRequest, observed: data.Observed) -> web.Response:
-    response = await _respond(request, observed)
+Identify = Callable[[web.BaseRequest], Awaitable[Identity]]
+
+
+async def serve_console(
+    request: web.BaseRequest, observed: data.Observed, identify: Identify
+) -> web.Response:
+    response = await _respond(request, observed, identify)
     response.headers.update(_HEADERS)
     return response
 
 
-async def _respond(request: web.BaseRequest, observed: data.Observed) -> web.Response:
+async def _respond(request: web.BaseRequest, observed: data.Observed, identify: Identify) -> web.Response:
     path = request.rel_url.raw_path.removeprefix("/console")
     if request.method not in ("GET", "HEAD"):
         return web.Response(status=405, text="The console only takes GET.", headers={"Allow": "GET, HEAD"})
@@ -49,14 +56,17 @@ async def _respond(request: web.BaseRequest, observed: data.Observed) -> web.Res
     if path in _FILES:
         body, kind = _FILES[path]
         return web.Response(body=body, content_type=kind, charset="utf-8")
+    if path == "/api/sign-in":  # The locked page asks this, to know whether to offer the sign-in.
+        config = observed.runtime.config
+        return _json({"account": f"{config.server.base_url}/account" if config.has_account_page else None})
     if path not in _DATA:
         return _json({"error": {"message": "There is nothing at this path."}}, 404)
     bearer = request.headers.get("Authorization")
     from_a_command = path == "/api/status" and hmac.compare_digest(
         ascii(bearer), ascii(f"Bearer {observed.status_token}")
     )
-    if not from_a_command and not (await observed.runtime.gatekeeper.identify(bearer, "/console")).admin:
-        raise Forbidden("The console needs a key with `admin: true`.")
+    if not from_a_command and not (await identify(request)).admin:
+        raise Forbidden("The console needs a key or a rule with `admin: true`.")
     try:
         return _json(await _DATA[path](observed, request.query))
     except data.BadQuery as error:

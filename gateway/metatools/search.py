@@ -48,6 +48,8 @@ class Searchable(Protocol):
 
     def unavailable(self) -> dict[str, str]: ...
 
+    def links_to_connect(self) -> dict[str, str]: ...
+
 
 class _Answer:
     """Collects the members of an answer, and knows how many bytes are left for more."""
@@ -89,6 +91,7 @@ async def search_tools(arguments: Any, view: Searchable, limit: int) -> Json:
         return invalid(error, limit)
     found, made = found[search.offset :], _Answer(limit)
     made.add("unavailable", view.unavailable(), min(limit // 2, made.room - _SHORTEST_ENTRY * bool(found)))
+    made.add("connect", view.links_to_connect().items(), made.room // 2, dict)
     words = set(_NAME.findall(search.query))
     if is_default:
         _add_best(made, found, words, most=1 if weak else DEFAULT_LIMIT)

@@ -25,6 +25,13 @@ class Identity:
     concurrent_calls: int | None = None
     key_digest: bytes = b""  # Empty for a token.
     expires_at: float | None = None  # Unix time.
+    signed_in: bool = False  # Whether the claims came through `auth.login`, and so follow its rules.
+    provider_token: str = field(default="", repr=False)  # The issuer's own access token, for an exchange.
+
+    @property
+    def person(self) -> str:
+        """Name the owner of sign-ins and secrets. A key's name can pass to another, so the key counts too."""
+        return f"{self.id} {self.key_digest[:8].hex()}" if self.key_digest else self.id
 
     def claim(self, name: str) -> list[str]:
         """A claim's values as text, whether it holds one or a list."""

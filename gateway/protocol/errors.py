@@ -118,6 +118,14 @@ class Unavailable(UpstreamError):
     """The request was never delivered, or was turned away before it could run."""
 
 
+class NotConnected(Unavailable):
+    """The caller has to connect their own account first, or to grant it these further ``scopes``."""
+
+    def __init__(self, reason: str, scopes: tuple[str, ...] = ()) -> None:
+        super().__init__(reason)
+        self.scopes = scopes
+
+
 class Rejected(Unavailable):
     """The upstream does not know this session or this era, so a new link may succeed."""
 

@@ -46,6 +46,7 @@ class Call:
     target: Target | None = None
     confirmed: bool = False
     visited_pages: bool = False
+    asked_to_connect: bool = False
     held_limits: list[str] | None = None
     span: Any = None
     sent: bool = False  # Whether this pass through the steps has reached the upstream.

@@ -35,6 +35,11 @@ def description_of(view: View) -> Json:
         for listing in listings
         if listing and listing.instructions and listing.upstream not in view.searched
     ]
+    texts += [
+        f"The tools of [{name}] appear once the user has connected their own account at {link}"
+        for name, link in view.links_to_connect().items()
+        if name not in view.searched  # A search gives the others' links.
+    ]
     return {"capabilities": capabilities, **({"instructions": "\n\n".join(texts)} if texts else {})}
 
 

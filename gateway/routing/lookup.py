@@ -36,6 +36,8 @@ async def missing_tool(current: Current, call: Call) -> Target:
         raise InvalidParams(f"Duplicate tool name [{name}].")
     down = {} if tool else view.unavailable()
     for each in likely:
+        if each in down and each in view.instances and view.instances[each].not_connected:
+            return Target(view, each, "", name[:200])  # The ``Connect`` step takes it from here.
         if each in down and (each not in view.instances or not view.instances[each].listing):
             raise NotListedYet(each, f"Tool [{name}] is not available. {down[each]}")
     if call.via == "direct":

@@ -13,11 +13,12 @@ from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS
 from gateway.catalog.tools import Tool
 from gateway.protocol import errors
 from gateway.protocol.codec import encode, parse
-from gateway.protocol.errors import CannotAsk, Refused, RpcError, Unavailable, UpstreamError
+from gateway.protocol.errors import CannotAsk, NotConnected, Refused, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
 from gateway.routing import lookup, steps
 from gateway.routing.call import COMPLETION, RESOURCE, TOOL, Call, Step, Target, Wait
+from gateway.routing.connecting import Connect
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.runtime import Current
 from gateway.tasks import all_of
@@ -56,13 +57,15 @@ class Pipeline:
         tracer: "Tracer | None",
     ) -> None:
         self._resolver = Resolver(current, links)  # It comes first, and finds the call's target.
+        connect = Connect(current)
         self._steps: list[Step] = [
             Policy(),
+            connect,
             steps.Arguments(),
             steps.Confirm(),
             steps.Limits(limiter),
             steps.Trace(tracer),
-            Send(self._resolver),
+            Send(self._resolver, connect),
             steps.PublishLinks(links),
             Redact(),
             Audit(activity),
@@ -171,8 +174,8 @@ class Policy(Step):
 class Send(Step):
     """Runs the call: in the gateway if it is a built-in, and otherwise in the upstream, under its names."""
 
-    def __init__(self, resolver: Resolver) -> None:
-        self._resolver = resolver
+    def __init__(self, resolver: Resolver, connect: Connect) -> None:
+        self._resolver, self._connect = resolver, connect
 
     async def run(self, call: Call, target: Target) -> Wait | None:
         if call.builtin:
@@ -199,6 +202,8 @@ class Send(Step):
         call.sent = True
         try:
             call.result = await target.view.instances[target.upstream].call(request)
+        except NotConnected as reason:  # The caller's own token has lapsed, or lacks a scope.
+            return self._connect.ask(call, target, reason)
         except RpcError as error:
             # A legacy server may answer "visit these pages, then call again". Only legacy clients know that.
             if error.code != errors.URL_ELICITATION_REQUIRED or (direct and not call.caller.modern):

@@ -21,7 +21,9 @@ class Runtime:
     def __init__(self, config: Config, pool: Pool, store: Store, previous: "Runtime | None") -> None:
         self.config, self.pool, saved = config, pool, config.saved_results
         self.admission = Admission(config)
-        self.gatekeeper: Gatekeeper = Gatekeeper(config, previous.gatekeeper if previous else None)
+        self.gatekeeper: Gatekeeper = Gatekeeper(
+            config, pool.vault, previous.gatekeeper if previous else None
+        )
         self.views: Views = Views(config, pool, previous.views if previous else None)
         self.saved = SavedResults(store, Quota(saved.ttl, saved.max_caller_bytes, saved.max_total_bytes))
 

@@ -127,11 +127,18 @@ class View:
             instance = self.instances.get(name)
             if instance is None:
                 reasons[name] = self.refused[name]
+            elif instance.not_connected:
+                reasons[name] = f"Its server [{name}] is not connected: {instance.not_connected}"
             elif instance.failure:
                 reasons[name] = f"Its server [{name}] is down: {instance.failure}."
             elif not instance.listing:
                 reasons[name] = f"Its server [{name}] is still starting."
         return reasons
+
+    def links_to_connect(self) -> dict[str, str]:
+        """Return the link of each personal upstream that this caller has yet to connect."""
+        instances = (self.instances[name] for name in self.upstreams if name in self.instances)
+        return {each.name: each.personal.link() for each in instances if each.personal and each.not_connected}
 
     async def find(self, query: str, server: str, count: int) -> Found:
         upstream = self._upstream_called(server) if server else ""

@@ -24,6 +24,7 @@ from gateway.telemetry.activity import Activity
 
 Page = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
+SIGN_IN = "/sign-in"  # The key of the page that serves every sign-in path. No path segment can spell it.
 BODY_TIMEOUT = 120
 STREAM_AFTER = 4.9
 KEEP_ALIVE_INTERVAL = 15.0
@@ -139,14 +140,16 @@ class HttpFront:
                 return web.Response(
                     status=204, headers=headers and headers | preflight_headers(request.headers)
                 )
-            if page := self._pages.get(path[1:].partition("/")[0]):
+            section = SIGN_IN if runtime.admission.is_sign_in_path(path) else path[1:].partition("/")[0]
+            if page := self._pages.get(section):
                 response = await page(request)
                 response.headers.update(headers)
                 return response
             return await self._serve(request, runtime, await _context(request, runtime, path), headers)
         except (Unauthorized, Forbidden) as error:
             status = 401 if isinstance(error, Unauthorized) else 403
-            return _problem(status, str(error), headers | runtime.admission.challenge(path, error))
+            challenge = runtime.admission.challenge(path, request.rel_url.raw_query_string, error)
+            return _problem(status, str(error), headers | challenge)
         except IssuerUnavailable as error:
             return _problem(503, str(error), {**headers, "Retry-After": "5"})
         except BadRequest as error:
@@ -223,7 +226,7 @@ class HttpFront:
             found
             and not before
             and admission.endpoint_at(path)
-            and (body := admission.resource_metadata(path))
+            and (body := admission.resource_metadata(path, request.rel_url.raw_query_string))
         ):
             return json_response(body)
         return _problem(404, "There is nothing at this path.", {})

@@ -26,7 +26,9 @@ from gateway.protocol.codec import Json
 from gateway.protocol.errors import METHOD_NOT_FOUND, LimitReached, RpcError
 from gateway.protocol.headers import Marks
 from gateway.store import Store
+from gateway.store.vault import Vault
 from gateway.telemetry.redaction import redact
+from gateway.upstreams.personal import PersonalAccess
 
 log = structlog.get_logger()
 
@@ -93,6 +95,11 @@ class Host(Protocol):
     caller_dir: Path | None  # The value of ``${caller.dir}``, if the settings use it.
     privacy: GatewayPrivacy
     key: tuple[str, ...]  # The route and caller values that tell it from the upstream's other instances.
+    vault: Vault
+
+    @property
+    def personal(self) -> PersonalAccess | None:
+        """The one person whose own credentials the instance uses, if any."""
 
     def listing_changed(self, owner: str = "") -> None:
         """Have the upstream listed again soon, and also ``owner``'s session if the news came from there."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gateway.config.endpoint import unsafe_because
-from gateway.config.upstream import UpstreamSettings
+from gateway.config.upstream import PERSON, UpstreamSettings
 from gateway.config.variables import blanks, fill
 from gateway.protocol.caller import Identity, RequestContext
 from gateway.protocol.errors import Refused
@@ -16,12 +16,18 @@ CALLER_DIR = "caller.dir"
 
 
 def values_for(settings: UpstreamSettings, context: RequestContext, state_dir: Path) -> dict[str, str]:
+    if settings.oauth and settings.oauth.exchanges and not context.identity.provider_token:
+        raise Refused("It needs a token from the company's provider, and this caller has none.")
     return {blank: _value(blank, context, state_dir) for blank in settings.blanks}
 
 
 def _value(blank: str, context: RequestContext, state_dir: Path) -> str:
     if blank == CALLER_DIR:
         return str(state_dir / "callers" / _folder_name(context.identity))
+    if blank == PERSON:
+        if not context.identity.id:
+            raise Refused("It uses each caller's own account, and this caller is anonymous.")
+        return context.identity.person
     kind, _, name = blank.partition(".")
     if kind == "route":
         values = [context.route[name]] if name in context.route else []
@@ -51,7 +57,7 @@ def filled(settings: UpstreamSettings, values: Mapping[str, str]) -> UpstreamSet
             raise Refused(f"The caller's folder cannot be made in `state_dir`: {error.strerror}.") from None
 
     def text(template: str) -> str:
-        return fill(template, values.__getitem__)
+        return fill(template, lambda blank: values.get(blank, f"\0{blank}\0"))  # A secret is filled later.
 
     def path(template: Path) -> Path:
         # It was joined to the config's folder before its blank was known to be an absolute path.

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -16,16 +16,19 @@ from gateway.catalog.listing import Listing, RawListing, build_listing
 from gateway.catalog.pins import UpstreamPins
 from gateway.config.sandbox import GatewayPrivacy
 from gateway.config.upstream import ConnectionSettings, ListingSettings, UpstreamSettings
+from gateway.network import SharedSession
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import HeadersRefused, Refused, RpcError, UpstreamError
+from gateway.protocol.errors import HeadersRefused, NotConnected, Refused, RpcError, UpstreamError
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.store import Store
+from gateway.store.vault import Vault
 from gateway.tasks import Tasks
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.backend import Backend, Host, OnUpdate, Request, Subscription, until_it_works
 from gateway.upstreams.filling import CALLER_DIR
 from gateway.upstreams.mcp.backend import McpBackend
+from gateway.upstreams.personal import PersonalAccess
 
 log = structlog.get_logger()
 
@@ -55,12 +58,16 @@ class Upstream:
     pins: UpstreamPins | None
     isolated: bool  # Whether each caller gets a process or session of their own.
     privacy: GatewayPrivacy
+    base_url: str | None = None  # Where people connect their own accounts, if it is personal.
+    # The HTTP connections that the instances of a personal upstream have in common.
+    connections: SharedSession = field(default_factory=SharedSession, compare=False)
 
     def connects_like(self, other: "Upstream") -> bool:
         same = self.settings.part(ConnectionSettings) == other.settings.part(ConnectionSettings)
+        same = same and self.settings.signs_in_each_caller == other.settings.signs_in_each_caller
         confined = self.settings.command and (self.settings.sandbox or self.privacy.by_default)
         confined_alike = not confined or other.privacy.covers(self.privacy)
-        return same and confined_alike and self.isolated == other.isolated
+        return same and confined_alike and (self.isolated, self.base_url) == (other.isolated, other.base_url)
 
     def lists_like(self, other: "Upstream") -> bool:
         same = self.settings.part(ListingSettings) == other.settings.part(ListingSettings)
@@ -146,6 +153,8 @@ class Instance:
         *,
         store: Store,
         state_dir: Path,
+        vault: Vault,
+        personal: PersonalAccess | None,
         resets: ResetTracker,
         publishing: asyncio.Lock,
         on_change: Callable[["Instance"], None],
@@ -156,6 +165,9 @@ class Instance:
         self.store, self.state_dir, self._resets = store, state_dir, resets
         caller_dir = dict(zip(upstream.settings.blanks, key, strict=False)).get(CALLER_DIR)
         self.caller_dir, self.privacy = Path(caller_dir) if caller_dir else None, upstream.privacy
+        self.vault, self.personal = vault, personal
+        self.not_connected: NotConnected | None = None  # Only a ``PersonalInstance`` sets these two.
+        self.outdated = False
         self.isolates_callers = upstream.isolated and not key
         self.listing: Listing | None = None
         self.own_listings: dict[str, Listing] = {}  # By caller, where their session offers something else.

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -10,12 +11,15 @@ import structlog
 from gateway.catalog.pins import Pins
 from gateway.config import Config
 from gateway.config.sandbox import GatewayPrivacy
-from gateway.protocol.caller import RequestContext
+from gateway.protocol.caller import ANYONE, Identity, RequestContext
 from gateway.store import Store
+from gateway.store.vault import Vault
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import at_capacity
 from gateway.upstreams.filling import filled, values_for
 from gateway.upstreams.instance import Instance, ResetTracker, Upstream
+from gateway.upstreams.personal import PersonalAccess
+from gateway.upstreams.personal_instance import PersonalInstance
 from gateway.upstreams.stand_in import StandIns, can_have_stand_in
 
 log = structlog.get_logger()
@@ -34,8 +38,11 @@ class Pool:
     called when an instance has a new listing or has been closed.
     """
 
-    def __init__(self, store: Store, state_dir: Path, on_change: Callable[[Instance], None]) -> None:
+    def __init__(
+        self, store: Store, state_dir: Path, vault: Vault, on_change: Callable[[Instance], None]
+    ) -> None:
         self._store, self._state_dir, self._on_change = store, state_dir, on_change
+        self.vault = vault
         self._upstreams: Plan = {}
         self._instances: dict[str, dict[Key, Instance]] = {}
         self._resets: dict[str, ResetTracker] = {}
@@ -57,8 +64,9 @@ class Pool:
                 settings,
                 config.prefix_of(name),
                 None if pins is None else pins.get(name, {}),
-                isolated=auth_is_on and settings.isolation == "caller",
+                isolated=auth_is_on and (settings.isolation == "caller" or settings.is_personal),
                 privacy=privacy,
+                base_url=config.server.base_url if settings.is_personal else None,
             )
             for name, settings in config.upstreams.items()
         }
@@ -89,7 +97,7 @@ class Pool:
         """The instance that serves this request, which is started if need be. Raises ``Refused``."""
         upstream, key = self._upstreams[name], self.key_of(name, context)
         owner = context.identity.id if upstream.isolated else ""
-        return self._instances[name].get(key) or self._start(upstream, key, owner)
+        return self._instances[name].get(key) or self._start(upstream, key, owner, context.identity)
 
     def instance_to_list(self, name: str, context: RequestContext) -> Instance:
         """Like ``instance``, but a stand-in may answer for a caller whose own process has not started."""
@@ -116,7 +124,7 @@ class Pool:
         """The caller's id if some upstream lists other tools for this caller than for the rest."""
         return context.identity.id if context.identity.id in self._listing_owners else None
 
-    def _start(self, upstream: Upstream, key: Key, owner: str) -> Instance:
+    def _start(self, upstream: Upstream, key: Key, owner: str, caller: Identity = ANYONE) -> Instance:
         instances, spare = self._instances[upstream.name], None
         counted = [each for each in instances.values() if not self.is_stand_in(each)]
         if len(counted) >= upstream.settings.capacity and key != (self._stand_ins.folder,):
@@ -125,13 +133,23 @@ class Pool:
                 last_uses = (each.last_used for each in counted if not each.calls)
                 raise at_capacity(upstream.name, upstream.settings, last_uses)
         settings = filled(upstream.settings, dict(zip(upstream.settings.blanks, key, strict=False)))
-        instances[key] = Instance(
+        make: Callable[..., Instance] = Instance
+        personal = None
+        if upstream.base_url:
+            make = partial(PersonalInstance, on_outdated=self._drop)
+            route = settings.oauth.route if settings.oauth else {}
+            personal = PersonalAccess(
+                upstream.name, caller, route, self.vault, upstream.base_url, upstream.connections
+            )
+        instances[key] = make(
             upstream,
             key,
             settings,
             owner,
             store=self._store,
             state_dir=self._state_dir,
+            vault=self.vault,
+            personal=personal,
             resets=self._resets[upstream.name],
             publishing=self._publishing,
             on_change=self._changed,
@@ -151,6 +169,13 @@ class Pool:
         closing = self._tasks.spawn(instance.close())
         self._changed(instance)
         return closing
+
+    def _drop(self, instance: Instance) -> None:
+        """Close an instance at once, even with calls running, because its credentials were withdrawn."""
+        if (instances := self._instances.get(instance.name, {})).get(instance.key) is instance:
+            del instances[instance.key]
+        self._replaced.discard(instance)
+        self._close(instance)
 
     def _close_replaced(self) -> None:
         for instance in list(self._replaced):

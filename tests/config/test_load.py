@@ -145,7 +145,7 @@ def test_a_bad_upstream_gets_one_line_with_the_fix(problems, settings, problem):
             "server.allowed_origins: an origin starts with its scheme",
         ),
         ("endpoints: {}", "endpoints: cannot be empty"),
-        ("auth: {keys: {}}", "auth: give `keys` or `jwt`, or say `auth: none`"),
+        ("auth: {keys: {}}", "auth: give `keys`, `login` or `jwt`, or say `auth: none`"),
         ("auth: {keys: {a: ''}}", "auth.keys.a.key: the key is empty"),
         ("auth: {keys: [a]}", "auth.keys: expected `key: value` pairs"),
         ("auth: {keys: {a: k, b: k}}", "auth: the keys of a and b are the same"),

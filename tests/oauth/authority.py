@@ -22,6 +22,7 @@ class Authority:
         self.clients = {CLIENT["client_id"]: CLIENT["client_secret"]}
         self.codes, self.access, self.refresh = {}, {}, {}
         self.grants, self.asked, self.headers_seen = [], [], []
+        self.forms, self.metadata_changes, self.answer_changes = [], {}, {}
         self.registers = self.consents = self.refreshes = True
         self.intercept = None  # Given a token request, it may return a response of its own.
 
@@ -47,6 +48,7 @@ class Authority:
                 "registration_endpoint": f"{self.url}/register" if self.registers else None,
                 "code_challenge_methods_supported": ["S256"],
                 "token_endpoint_auth_methods_supported": ["client_secret_post"],
+                **self.metadata_changes,
             }
         )
 
@@ -59,10 +61,13 @@ class Authority:
         self.asked.append(asked := dict(request.query))
         self.codes[code := secrets.token_hex(8)] = asked
         answer = {"code": code} if self.consents else {"error": "access_denied"}
-        raise web.HTTPFound(URL(asked["redirect_uri"]).with_query(**answer, state=asked["state"]))
+        raise web.HTTPFound(
+            URL(asked["redirect_uri"]).with_query(**answer | self.answer_changes, state=asked["state"])
+        )
 
     async def token(self, request):
         form = dict(await request.post())
+        self.forms.append(form)
         self.grants.append(form["grant_type"])
         self.headers_seen += request.headers.values()
         if self.intercept and (response := await self.intercept(request)) is not None:

@@ -1,10 +1,12 @@
+import sqlite3
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from gateway.store.cipher import Cipher
 from tests.oauth.authority import Authority
 from tests.support.login import run_login
 from tests.support.running import write_config
@@ -39,6 +41,17 @@ class Site:
     @property
     def token_file(self):
         return self.folder / "state" / "tokens.json"
+
+    @property
+    def vault_file(self):
+        return self.folder / "state" / "vault.db"
+
+    def stored(self):
+        """Every record in the vault's file, decrypted."""
+        cipher = Cipher(self.vault_file.with_name("encryption.key").read_text().strip())
+        with closing(sqlite3.connect(self.vault_file)) as database:
+            rows = database.execute("SELECT id, value FROM records").fetchall()
+        return b"\n".join(cipher.decrypt(*row) for row in rows).decode()
 
     async def login(self, command="toolway login up", **options):
         return await run_login(command, write_config(self.folder, self.config), **options)

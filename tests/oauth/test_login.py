@@ -70,7 +70,7 @@ async def test_a_new_login_replaces_a_token_that_still_works_and_a_logout_ends_i
     assert await eventually(signed_out) == "toolway login up"
     assert "its tokens were revoked" in capsys.readouterr().out
     assert len(site.authority.refresh) == 1
-    assert "access-" not in site.token_file.read_text()
+    assert "access-" not in site.stored()
 
 
 async def test_a_call_that_needs_more_access_names_the_scope_and_earlier_ones_are_kept(site):
@@ -125,7 +125,7 @@ async def test_a_registered_clients_secret_stays_with_its_first_issuer(site, aut
         callback,
         "read write",
     )
-    assert CLIENT["client_secret"] not in site.token_file.read_text()
+    assert CLIENT["client_secret"] not in site.stored()
     skip_ahead(4000)
     assert await site.failure() is None
 

@@ -33,7 +33,7 @@ async def test_calls_on_two_gateways_share_one_refresh(site, skip_ahead, how):
     assert site.authority.grants == ["authorization_code", "refresh_token"]
     assert site.mock.ran == ["echo"] * 20
     (newest,) = site.authority.refresh
-    assert newest in site.token_file.read_text()
+    assert newest in site.stored()
 
 
 async def busy(request):
@@ -113,7 +113,7 @@ async def test_client_credentials_need_no_login_and_no_file(site, machine, skip_
     skip_ahead(4000)
     assert await ten_calls_each(client) == ["hi"] * 10
     assert site.authority.grants == ["client_credentials"] * 2
-    assert not site.token_file.exists()
+    assert not site.vault_file.exists()
 
 
 async def test_client_credentials_ask_for_the_configured_scopes_alone(site, machine):

@@ -32,7 +32,7 @@ class McpBackend(Backend):
         self._client: HttpClient | None = None
         if host.settings.url:
             self._client = HttpClient(
-                host.name, host.settings, host.store, host.state_dir, host.listing_changed
+                host.name, host.settings, host.vault, host.personal, host.listing_changed
             )
         self._main = Connection(host, self._client, self._tasks, host.owner, on_end=self._main_link_ended)
         self._others: dict[

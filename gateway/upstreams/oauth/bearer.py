@@ -1,6 +1,7 @@
 """The token that the gateway sends to an upstream. It is held in memory, so a call seldom waits for it."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -9,22 +10,46 @@ import httpx2
 from aiohttp import ClientResponse
 from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, OAuthUnavailableError, Tokens
 
-from gateway.protocol.errors import Unavailable
+from gateway.config.upstream import UpstreamSettings
+from gateway.protocol.errors import NotConnected, Unavailable
+from gateway.store.vault import Vault
 from gateway.tasks import Tasks
 from gateway.upstreams.oauth.account import Account
-from gateway.upstreams.oauth.failures import NO_TOKEN_WORKS, explain
+from gateway.upstreams.oauth.failures import NO_TOKEN_WORKS, explain, missing_scopes
+from gateway.upstreams.personal import PersonalAccess
 
 # How soon another process's sign-in, or sign-out, takes effect.
 RECHECK_SECONDS = 2.0
+EARLY_RENEWAL_SECONDS = 30  # The SDK renews a token this long before it expires.
 # The one in memory, a newer one that another process stored, and a renewed one.
 MAX_TOKENS_TRIED = 3
 
 
 class Bearer:
-    def __init__(self, account: Account, on_login: Callable[[], None]) -> None:
-        self._account, self._on_login = account, on_login
+    """Adds one account's access token to requests, and renews it when it expires or is turned down.
+
+    A shared sign-in is made by another process, so its record is read again and again, and ``on_login``
+    is called when one appears. A ``personal`` one is not: its instance is replaced when it changes.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        settings: UpstreamSettings,
+        vault: Vault,
+        personal: PersonalAccess | None,
+        on_login: Callable[[], None],
+    ) -> None:
+        # An upstream with personal secrets may still have one sign-in for everyone.
+        own_tokens = settings.signs_in_each_caller or (settings.oauth and settings.oauth.exchanges)
+        self._personal, self._on_login = personal if own_tokens else None, on_login
+        if own_tokens:
+            assert personal
+            self._account = Account(name, settings, vault, personal.person, personal.provider_token)
+        else:
+            self._account = Account(name, settings, vault)
         self._held: Tokens | None = None
-        self._recheck_at = 0.0
+        self._recheck_at = self._expires_at = 0.0
         self._tasks = Tasks()
         self._watching = False
 
@@ -40,9 +65,9 @@ class Bearer:
         raise Unavailable(NO_TOKEN_WORKS)
 
     async def _token(self) -> str:
-        if self._held and not self._held.expired and time.monotonic() < self._recheck_at:
+        if self._held and (now := time.time()) < self._expires_at and now < self._recheck_at:
             return self._held.access_token
-        self._recheck_at = time.monotonic() + RECHECK_SECONDS  # Other calls go on with the one held.
+        self._recheck_at = time.time() + RECHECK_SECONDS  # Other calls go on with the one held.
         return await self._obtain(None, None)
 
     def _challenge_in(self, response: ClientResponse) -> Challenge | None:
@@ -62,11 +87,20 @@ class Bearer:
                     return self._held.access_token
             else:
                 self._held = None
-            if isinstance(error, AuthorizationRequiredError) and not self._watching:
+            if isinstance(error, AuthorizationRequiredError) and self._personal:
+                if self._account.oauth.in_browser:
+                    raise NotConnected(self._personal.refusal, missing_scopes(error)) from None
+            elif isinstance(error, AuthorizationRequiredError) and not self._watching:
                 self._watching = True
                 self._tasks.spawn(self._watch_for_login(time.time()))
             raise Unavailable(explain(error, self._account)) from None
-        return self._held.access_token if self._held else token
+        if self._held is None:
+            return token
+        self._expires_at = self._held.expires_at or math.inf
+        if self._personal:
+            self._personal.hide(self._held.access_token)
+            self._recheck_at = max(self._recheck_at, self._expires_at - EARLY_RENEWAL_SECONDS)
+        return self._held.access_token
 
     async def _watch_for_login(self, since: float) -> None:
         """An upstream that is down is tried ever more rarely; a new sign-in should not wait for that."""

@@ -5,7 +5,7 @@ import ssl
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError, PreRegistrationRequiredError
 
 from gateway.network import UNTRUSTED
-from gateway.upstreams.oauth import vault
+from gateway.upstreams.oauth import records
 from gateway.upstreams.oauth.account import Account
 
 NO_TOKEN_WORKS = "it rejects each new token; check `oauth.resource` and `oauth.scopes`"
@@ -15,16 +15,23 @@ _NAME_THE_ISSUER = "if you trust its authorization server, name that in `oauth.i
 _ADVICE = {
     "client_rejected": "check `oauth.client_id` and `oauth.client_secret`",
     "issuer_not_listed": _NAME_THE_ISSUER,
+    "issuer_mismatch": "if you trust the first of these, name it in `oauth.issuer`",
+    "pkce_not_advertised": "if it supports that, name it in `oauth.issuer`",
     "unsafe_url": _NAME_THE_ISSUER,
     "resource_mismatch": "if you trust it, name the tokens' audience in `oauth.resource`",
     "port_unavailable": "free that port, or use --paste",
 }
 
 
+def missing_scopes(error: AuthorizationRequiredError) -> tuple[str, ...]:
+    if error.reason == "insufficient_scope" and error.challenge:
+        return error.challenge.scopes[:_MAX_SCOPES_SHOWN]
+    return ()
+
+
 def explain(error: OAuthError, account: Account) -> str:
     if isinstance(error, AuthorizationRequiredError):
-        if error.reason == "insufficient_scope" and error.challenge:
-            scopes = error.challenge.scopes[:_MAX_SCOPES_SHOWN]
+        if scopes := missing_scopes(error):
             return f"its sign-in does not allow this; run `{account.login_command(scopes)}`"
         state = "it needs a sign-in" if error.reason == "no_tokens" else "its sign-in is no longer valid"
         return f"{state}; run `{account.login_command()}`"
@@ -37,7 +44,7 @@ def explain(error: OAuthError, account: Account) -> str:
         return "its token does not allow this; add the scope that it needs to `oauth.scopes`"
     if error.reason == "new_token_rejected":
         return NO_TOKEN_WORKS
-    if error.reason == vault.FAILED:
+    if error.reason == records.FAILED:
         return str(error)
     what = str(error).partition(". ")[0]  # What follows is advice for those who program the SDK.
     advice = UNTRUSTED if _distrusted(error) else _ADVICE.get(error.reason)

@@ -36,7 +36,7 @@ class OpenApiBackend(Backend):
     def __init__(self, host: Host) -> None:
         self._host = host
         settings = host.settings
-        self._client = HttpClient(host.name, settings, host.store, host.state_dir, host.listing_changed)
+        self._client = HttpClient(host.name, settings, host.vault, host.personal, host.listing_changed)
         self._builder = RequestBuilder(settings.url or "", settings.headers, settings.forward_headers)
         self._service: Service | None = None
 
@@ -64,7 +64,7 @@ class OpenApiBackend(Backend):
         if url.origin() == self._client.url.origin():
             return await _get(self._client, self._builder.with_credentials(url))
         anonymous = host.settings.model_copy(update={"url": str(url), "headers": {}, "oauth": None})
-        client = HttpClient(host.name, anonymous, host.store, host.state_dir, host.listing_changed)
+        client = HttpClient(host.name, anonymous, host.vault, None, host.listing_changed)
         try:
             return await _get(client, url)
         finally:

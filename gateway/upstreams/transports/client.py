@@ -5,7 +5,6 @@ import os
 import ssl
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import aiohttp
@@ -13,10 +12,11 @@ from yarl import URL
 
 from gateway.config.models import is_loopback
 from gateway.config.upstream import UpstreamSettings
-from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, as_written, open_session, trust
+from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, SharedSession, as_written, trust
 from gateway.protocol.caller import Caller
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
-from gateway.store import Store
+from gateway.store.vault import Vault
+from gateway.upstreams.personal import PersonalAccess
 from gateway.upstreams.transports.refusals import Refusal
 
 if TYPE_CHECKING:
@@ -100,20 +100,22 @@ class HttpClient:
         self,
         name: str,
         settings: UpstreamSettings,
-        store: Store,
-        state_dir: Path,
+        vault: Vault,
+        personal: PersonalAccess | None,
         on_login: Callable[[], None],
     ) -> None:
         self.url = as_written(settings.url or "")
         self._name, self._settings, self._on_login = name, settings, on_login
-        self._store, self._state_dir = store, state_dir
+        self._vault, self._personal = vault, personal
+        self._connections = personal.connections if personal else SharedSession()
+        self._closed = False
         self._session: aiohttp.ClientSession | None = None
         self._trust: ssl.SSLContext | bool = True
         self._bearer: Bearer | None = None
 
     def _open(self) -> aiohttp.ClientSession:
         self._read_ca_file()
-        self._session = open_session(self.url, self._settings.proxy)
+        self._session = self._connections.acquire(self.url, self._settings.proxy)
         return self._session
 
     def _read_ca_file(self) -> None:
@@ -123,11 +125,10 @@ class HttpClient:
     async def _open_bearer(self) -> "Bearer":
         # The SDK takes most of a second to import, which would hold up every running call.
         await asyncio.to_thread(import_module, "gateway.upstreams.oauth.bearer")
-        from gateway.upstreams.oauth.account import Account
         from gateway.upstreams.oauth.bearer import Bearer
 
         self._bearer = self._bearer or Bearer(
-            Account(self._name, self._settings, self._store, self._state_dir), self._on_login
+            self._name, self._settings, self._vault, self._personal, self._on_login
         )
         return self._bearer
 
@@ -247,8 +248,9 @@ class HttpClient:
     async def close(self) -> None:
         if self._bearer:
             await self._bearer.close()
-        if self._session:
-            await self._session.close()
+        was_open, self._closed = self._session and not self._closed, True
+        if was_open:
+            await self._connections.release()
 
 
 async def _send_once(

@@ -183,9 +183,9 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
                 log.debug("upstream.noise", upstream=self._name, bytes=noise)
         else:
             self._stderr = (self._stderr + data)[-STDERR_KEPT:]
-            log.debug(
-                "upstream.stderr", upstream=self._name, text=data[-STDERR_KEPT:].decode(errors="replace")
-            )
+            if not self._settings.is_personal:  # The log cannot know a person's secrets, so as to hide them.
+                text = data[-STDERR_KEPT:].decode(errors="replace")
+                log.debug("upstream.stderr", upstream=self._name, text=text)
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd in (0, 1):
