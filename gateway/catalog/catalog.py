@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import structlog
 
+from gateway.catalog.apps import Apps
 from gateway.catalog.listing import MAX_INSTRUCTIONS, NAME_IN_TEXT, SENTENCE_END, Item, Listing
 from gateway.catalog.names import RESERVED, Names
 from gateway.catalog.resources import Permissions, Resources
@@ -124,6 +125,14 @@ class Catalog:
         sentences = SENTENCE_END.split(text)
         kept = [each for each in sentences if not hidden or hidden.isdisjoint(NAME_IN_TEXT.findall(each))]
         return " ".join(" ".join(kept).split())
+
+    @cached_property
+    def apps(self) -> Apps:
+        tools = (tool for each in self.listings if each.has_pages for tool in each.tools)
+        kept = [tool for tool in tools if self.tools.get(tool.name) is tool]
+        return Apps(
+            kept, self.listings, lambda tool: self.resources.permitted(tool.upstream, tool.app_uri or "")
+        )
 
     @cached_property
     def prompts(self) -> dict[str, Item]:

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Raw
 
@@ -32,6 +32,7 @@ class RawListing:
     prompts: list[Raw]
     resources: list[Raw]
     templates: list[Raw]
+    skills: list[Raw] = field(default_factory=list)
     description: str = ""
     title: str = ""
     tags: dict[str, tuple[str, ...]] = field(default_factory=dict)  # By tool, for `include` and `exclude`.
@@ -42,11 +43,13 @@ class RawListing:
     def about(self) -> dict[str, str]:
         """What the upstream says of itself, as a pin records it."""
         texts = {"title": self.title, "description": self.description, "instructions": self.instructions}
+        skills = filter(None, (Skill.read("", raw) for raw in self.skills))
+        texts["skills"] = "\n".join(f"{skill.name}: {skill.description}" for skill in skills)
         return {key: text for key, text in texts.items() if text}
 
     @property
     def lists(self) -> tuple[list[Raw], ...]:
-        return self.tools, self.prompts, self.resources, self.templates
+        return self.tools, self.prompts, self.resources, self.templates, self.skills
 
     def picks(self, globs: tuple[str, ...], name: str) -> bool:
         """Whether a glob matches the tool's name, or a glob that starts with ``tag:`` one of its tags."""
@@ -66,6 +69,34 @@ class Item:
     original: str  # Its name, URI or URI template.
     label: str  # Its ``name`` field, which policy matches too.
     definition: Json
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Skill:
+    """A folder of instructions for a model. Its files are resources, and ``uri`` is that of its SKILL.md."""
+
+    upstream: str
+    uri: str
+    name: str
+    description: str
+    files: list[str]  # The URIs in its manifest, if it has one.
+    entry: Json
+
+    @classmethod
+    def read(cls, upstream: str, raw: Raw) -> Self | None:
+        """Return None for a malformed entry."""
+        try:
+            entry = parse(raw)
+            about, manifest = entry["frontmatter"], entry["resources"]
+            files = [] if manifest == "dynamic" else [file["uri"] for file in manifest]
+            texts = entry["uri"], about["name"], about["description"]
+        except (MalformedJson, KeyError, TypeError):
+            return None
+        return (
+            cls(upstream, *texts, files, entry)
+            if all(type(each) is str for each in (*texts, *files))
+            else None
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +129,9 @@ class Listing:
     prompts: list[tuple[str, Item]] = field(default_factory=list)
     resources: list[Item] = field(default_factory=list)
     templates: list[Item] = field(default_factory=list)
+    skills: list[Skill] = field(default_factory=list)
+    skills_searchable: bool = False  # Their descriptions reach the model in a search, so pins cover them.
+    has_pages: bool = False
 
     def supports(self, capability: str) -> bool:
         return self.raw.capabilities.get(capability) is not None
@@ -118,6 +152,9 @@ def build_listing(
     listing.prompts = [(published_name(prefix, prompt.original), prompt) for prompt in prompts]
     listing.resources = list(_items(upstream, raw_listing.resources, "uri"))
     listing.templates = list(_items(upstream, raw_listing.templates, "uriTemplate"))
+    skills = filter(None, (Skill.read(upstream, raw) for raw in raw_listing.skills))
+    listing.skills = list({skill.uri: skill for skill in skills}.values())
+    listing.has_pages = any(tool.app_uri for tool in listing.tools)
     return listing
 
 
@@ -166,7 +203,7 @@ def _add_about(listing: Listing, pins: UpstreamPins | None) -> None:
         # Pins made before they covered these texts are incomplete, which is no sign of tampering.
         listing.withheld.append(Withheld("(description and instructions)", change, pinned=ABOUT in pins))
         return
-    listing.instructions = raw.instructions
+    listing.instructions, listing.skills_searchable = raw.instructions, True
     if listing.description:
         return
     # Every caller sees the description, so it must not name a tool that some may not use.

@@ -45,7 +45,10 @@ class Tool:
     confirm: bool
     checked: bool
     marks: Marks
-    app_uri: str | None
+    app_uri: str | None  # The page that a host shows for it.
+    for_model: bool
+    for_app: bool  # Whether its server's pages may call it.
+    needs_task: bool
 
     def text(self, field: str) -> str:
         text: str = value_of(self.definition.get(field, ""))
@@ -66,13 +69,19 @@ def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Js
         read_only = not read_only
         definition["annotations"] = Raw(encode({**annotations, "readOnlyHint": read_only}))
 
-    exposed = names.granted_by(settings.expose)
-    if exposed and "outputSchema" in definition and not _compiles(definition["outputSchema"]):
+    meta = object_in(definition, "_meta")
+    app = object_in(meta, "ui")
+    app_uri = app.get("resourceUri", meta.get("ui/resourceUri"))  # The second is the older spelling.
+    audience = app["visibility"] if isinstance(app.get("visibility"), list) else ["model", "app"]
+    exposed = "model" in audience and names.granted_by(settings.expose)
+    if (exposed or app) and "outputSchema" in definition and not _compiles(definition["outputSchema"]):
         del definition["outputSchema"]  # Clients compile these as they list, and one failure costs the list.
     # Marks only matter on an HTTP hop: the upstream's, or the client's for an exposed tool.
     marked = (exposed or settings.url) and b"x-mcp-header" in bytes(definition["inputSchema"])
-    app = object_in(object_in(definition, "_meta"), "ui")
-    audience, app_uri = app.get("visibility"), app.get("resourceUri")
+    # The gateway drives the task, so to a client this is a plain tool.
+    needs_task = object_in(definition, "execution").get("taskSupport") == "required"
+    if needs_task:
+        del definition["execution"]
     return Tool(
         upstream,
         original,
@@ -81,7 +90,7 @@ def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Js
         names,
         definition,
         exposed=exposed,
-        searchable=not exposed and (not isinstance(audience, list) or "model" in audience),
+        searchable=not exposed and "model" in audience,
         read_only=read_only,
         # The specification gives this hint a meaning only for a tool that is not read-only.
         destructive=annotations.get("destructiveHint") is True and not read_only,
@@ -89,6 +98,9 @@ def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Js
         checked=settings.check_arguments,
         marks=marks_of(parse(definition["inputSchema"])) if marked else _NO_MARKS,
         app_uri=app_uri if isinstance(app_uri, str) else None,
+        for_model="model" in audience,
+        for_app="app" in audience,
+        needs_task=needs_task,
     )
 
 
@@ -101,8 +113,6 @@ def _well_formed(fields: Json, modern: bool) -> Json:
     for key, value in definition.items():  # What search could not read later would fail it for every tool.
         if deeper_than(MAX_DEPTH, compact(value)):
             raise ValueError(f"its {key[:40]} is nested more than {MAX_DEPTH} deep")
-    if object_in(definition, "execution").get("taskSupport") == "required":
-        raise ValueError("it runs only as a task, and the gateway does not carry tasks")
     try:
         schema = decode(definition.setdefault("inputSchema", _NO_ARGUMENTS), FIELDS)
     except MalformedJson:

@@ -24,7 +24,7 @@ _LEAST_MORE = 1200
 _LINES, _CANDIDATES = 6, 100  # tools
 # Additions to any answer, in bytes. A search within one server shows more of that server's instructions.
 _INSTRUCTIONS, _ONE_SERVERS_INSTRUCTIONS = 500, 4000
-_SERVERS = 1000
+_SERVERS = _SKILLS = 1000
 _SHORTEST_ENTRY = 200
 
 _WEAK = "No tool matches well. Name an operation, or browse one of these with server."
@@ -45,6 +45,9 @@ class Searchable(Protocol):
 
     async def find(self, query: str, server: str, count: int) -> Found:
         """Raises ``InvalidInput`` for a server that is not there."""
+
+    async def find_skills(self, query: str, server: str) -> list[Json]:
+        """The name, description and URI of the few skills that match best."""
 
     def unavailable(self) -> dict[str, str]: ...
 
@@ -87,6 +90,7 @@ async def search_tools(arguments: Any, view: Searchable, limit: int) -> Json:
         is_default = not search.model_fields_set & {"limit", "detail"}
         count = _CANDIDATES if is_default else search.limit
         found, weak = await view.find(search.query, search.server, search.offset + count + 1)
+        skills = [] if search.offset else await view.find_skills(search.query, search.server)
     except InvalidInput as error:
         return invalid(error, limit)
     found, made = found[search.offset :], _Answer(limit)
@@ -106,6 +110,7 @@ async def search_tools(arguments: Any, view: Searchable, limit: int) -> Json:
         _add_instructions(
             made, view.catalog, shown, _ONE_SERVERS_INSTRUCTIONS if search.server else _INSTRUCTIONS
         )
+    made.add("skills", skills, _SKILLS)
     # A model that asks for tools by their names has already chosen.
     if is_default and not (words and words <= {tool.name for tool in shown}):
         lines = (one_line(tool) if place < _LINES else tool.name for place, tool in enumerate(rest))

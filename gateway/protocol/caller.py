@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gateway.protocol.codec import Json
-from gateway.protocol.messages import LOG, LOG_LEVELS, PROGRESS, RequestId
+from gateway.protocol.messages import APPS, LOG, LOG_LEVELS, PROGRESS, RequestId, declares
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +111,10 @@ class Caller(ABC):
     @abstractmethod
     def reach_job(self, job_id: str, order: Json) -> Awaitable[Json]:
         """Poll, answer or cancel one of this caller's jobs. ``server/jobs.py`` describes the order."""
+
+    @property
+    def shows_apps(self) -> bool:
+        return declares(self.capabilities, APPS)
 
     @contextmanager
     def waiting_for(self, sentence: str) -> Iterator[None]:

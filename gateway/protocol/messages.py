@@ -30,8 +30,8 @@ CLIENT_INFO_KEY = RESERVED + "clientInfo"
 SERVER_INFO_KEY = RESERVED + "serverInfo"
 LOG_LEVEL_KEY = RESERVED + "logLevel"
 SUBSCRIPTION_KEY = RESERVED + "subscriptionId"
-TASKS = RESERVED + "tasks"
-APPS_EXTENSION = {RESERVED + "ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}
+APPS, SKILLS, TASKS = RESERVED + "ui", RESERVED + "skills", RESERVED + "tasks"
+APPS_EXTENSION = {APPS: {"mimeTypes": ["text/html;profile=mcp-app"]}}
 NOTICE_KEY = "dev.toolway/notice"
 OWN_ID_PREFIX = "toolway."  # Of the handles and question ids that a gateway gives out.
 

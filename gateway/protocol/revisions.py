@@ -28,6 +28,9 @@ _CACHEABLE = frozenset(
         "resources/list",
         "resources/templates/list",
         "resources/read",
+        "resources/directory/read",
+        "skills/list",
+        "skills/get",
     }
 )
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")

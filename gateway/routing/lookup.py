@@ -23,10 +23,16 @@ class NotListedYet(Unavailable):
 async def missing_tool(current: Current, call: Call) -> Target:
     """Wait for the upstreams that the name points to, since they may be starting, and look again."""
     name, view = call.params["name"], current.runtime.views.of(call.caller.context)
+    of_an_app = call.via == "direct" and call.caller.shows_apps
+    if of_an_app and (tool := view.catalog.apps.get(name)):
+        return Target(view, tool.upstream, tool.original, tool.name, tool)
     prefixes = {each: view.config.prefix_of(each) for each in view.upstreams}
     likely = [each for each, prefix in prefixes.items() if prefix and name.startswith(f"{prefix}__")]
+    awaited = likely or [each for each, prefix in prefixes.items() if not prefix or of_an_app]
     likely = likely or [each for each, prefix in prefixes.items() if not prefix]
-    view = await current.settled_view(call.caller.context, likely, CALL_PATIENCE)
+    view = await current.settled_view(call.caller.context, awaited, CALL_PATIENCE)
+    if of_an_app and (tool := view.catalog.apps.get(name)):
+        return Target(view, tool.upstream, tool.original, tool.name, tool)
     tool = view.catalog.tools.get(name)
     if tool and (tool.exposed or (tool.searchable and call.via != "direct")):
         return Target(view, tool.upstream, tool.original, name, tool)

@@ -17,7 +17,7 @@ from gateway.protocol.errors import CannotAsk, NotConnected, Refused, RpcError, 
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
 from gateway.routing import lookup, steps
-from gateway.routing.call import COMPLETION, RESOURCE, TOOL, Call, Step, Target, Wait
+from gateway.routing.call import COMPLETION, PROMPT, TOOL, Call, Step, Target, Wait
 from gateway.routing.connecting import Connect
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.runtime import Current
@@ -185,7 +185,8 @@ class Send(Step):
             key = "name" if call.params["ref"].get("type") == "ref/prompt" else "uri"
             params = {**call.params, "ref": {**call.params["ref"], key: target.original}}
         else:
-            params = {**call.params, "uri" if call.method == RESOURCE else "name": target.original}
+            params = {**call.params, "name" if call.method in (TOOL, PROMPT) else "uri": target.original}
+            params.pop("task", None)  # The gateway offers no tasks of the legacy era.
         # If the client got the upstream's question as it is, its retry would be a new call to confirm.
         # A task's result cannot be a question at all.
         direct = call.via == "direct" and not (call.confirmed or call.caller.takes_tasks)
@@ -198,6 +199,7 @@ class Send(Step):
             marks,
             direct,
             partial(self._resolver.check_again, call),
+            bool(target.tool and target.tool.needs_task),
         )
         call.sent = True
         try:

@@ -4,6 +4,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from msgspec import Raw
+
+from gateway.catalog.listing import Skill
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
 from gateway.metatools.batch import execute_tools
 from gateway.metatools.ledger import Arguments, Ledger
@@ -13,9 +16,9 @@ from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import InvalidParams, Refused, RpcError, UpstreamError
-from gateway.protocol.messages import tool_error
-from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call
-from gateway.routing.description import description_of, listed_tools
+from gateway.protocol.messages import list_in, tool_error
+from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call, Target
+from gateway.routing.description import description_of, listed_tools, listed_tools_with_apps
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import not_found
 from gateway.routing.runtime import Current
@@ -26,6 +29,8 @@ from gateway.upstreams.backend import RESUMING
 T = TypeVar("T")
 
 HANDSHAKE_PATIENCE = 3.0
+# How long a client may reuse a list. Changes are also announced, and policy is checked at each call.
+LIST_TTL_MS = 60_000
 
 
 class Router:
@@ -46,6 +51,9 @@ class Router:
             "prompts/list": self._list_prompts,
             "resources/list": self._list_resources,
             "resources/templates/list": self._list_templates,
+            "skills/list": self._list_skills,
+            "skills/get": self._get_skill,
+            "resources/directory/read": self._read_directory,
         }
 
     async def handle(self, caller: Caller, method: str, params: Json) -> Json:
@@ -118,24 +126,75 @@ class Router:
                 raise
         return {"completion": {"values": []}}  # The endpoint offers completion for another upstream's sake.
 
+    async def _get_skill(self, caller: Caller, params: Json) -> Json:
+        result, target = await self._about_a_resource(caller, "skills/get", params)
+        skill, resources = (
+            Skill.read(target.upstream, result.get("skill", Raw())),
+            target.view.catalog.resources,
+        )
+        if skill is None or not resources.permits_skill(skill):
+            raise InvalidParams("There is no skill at this URI.", {"uri": params["uri"]})
+        return {**result, "skill": resources.publish_skill(skill)}
+
+    async def _read_directory(self, caller: Caller, params: Json) -> Json:
+        result, target = await self._about_a_resource(caller, "resources/directory/read", params)
+        children = [each for each in list_in(result, "resources") if type(each) is dict]
+        # Children stay under the folder as the client spelt it.
+        result["resources"] = [
+            {**child, "uri": params["uri"] + uri.removeprefix(target.original)}
+            for child in children
+            if (uri := str(child.get("uri"))).startswith(target.original)
+            and target.view.catalog.resources.permitted(target.upstream, uri)
+        ]
+        return result
+
+    async def _about_a_resource(self, caller: Caller, method: str, params: Json) -> tuple[Json, Target]:
+        call = Call(caller, method, params, caller.report_progress)
+        try:
+            result = await self._pipeline.run(call)
+        except RpcError as error:
+            if error.code not in errors.ABOUT_THE_REQUEST:
+                raise
+            raise InvalidParams(
+                "There is nothing of that kind at this URI.", {"uri": params.get("uri")}
+            ) from None
+        assert call.target
+        return result, call.target
+
     async def _list_tools(self, caller: Caller, params: Json) -> Json:
+        if caller.shows_apps:  # Any upstream may have a page.
+            view = await self._view_to_list(caller, params)
+            return _cacheable(view, tools=listed_tools_with_apps(view, caller.version))
         exposing = [name for name, each in self._current.runtime.config.upstreams.items() if each.expose]
-        return {"tools": listed_tools(await self._view_to_list(caller, params, exposing), caller.version)}
+        view = await self._view_to_list(caller, params, exposing)
+        return _cacheable(view, tools=listed_tools(view, caller.version))
 
     async def _list_prompts(self, caller: Caller, params: Json) -> Json:
-        prompts = (await self._view_to_list(caller, params)).catalog.prompts
-        return {"prompts": [{**prompt.definition, "name": name} for name, prompt in prompts.items()]}
+        view = await self._view_to_list(caller, params)
+        prompts = [{**prompt.definition, "name": name} for name, prompt in view.catalog.prompts.items()]
+        return _cacheable(view, prompts=prompts)
 
     async def _list_resources(self, caller: Caller, params: Json) -> Json:
-        return {"resources": (await self._view_to_list(caller, params)).catalog.resources.listed()}
+        view = await self._view_to_list(caller, params)
+        return _cacheable(view, resources=view.catalog.resources.listed())
 
     async def _list_templates(self, caller: Caller, params: Json) -> Json:
-        return {"resourceTemplates": (await self._view_to_list(caller, params)).catalog.resources.templates()}
+        view = await self._view_to_list(caller, params)
+        return _cacheable(view, resourceTemplates=view.catalog.resources.templates())
+
+    async def _list_skills(self, caller: Caller, params: Json) -> Json:
+        resources = (view := await self._view_to_list(caller, params)).catalog.resources
+        return _cacheable(view, skills=list(map(resources.publish_skill, resources.skills)))
 
     async def _view_to_list(self, caller: Caller, params: Json, upstreams: list[str] | None = None) -> View:
         if params.get("cursor"):
             raise InvalidParams("This cursor is not valid: every list comes in one page.")
         return await self._current.settled_view(caller.context, upstreams)
+
+
+def _cacheable(view: View, **result: object) -> Json:
+    """A list that lacks an upstream which is down or still starting must not be kept."""
+    return {**result, "ttlMs": 0 if view.unavailable() else LIST_TTL_MS}
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.messages import LIST_CHANGED, RESOURCE_UPDATED, object_in
 from gateway.protocol.revisions import MODERN
-from gateway.routing.description import listed_tools
+from gateway.routing.description import listed_tools, listed_tools_with_apps
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.runtime import Current
 from gateway.routing.views import View
@@ -30,11 +30,12 @@ _digests: WeakKeyDictionary[Catalog, dict[str, int]] = WeakKeyDictionary()
 def _digest(view: View) -> dict[str, int]:
     """Hash each list as its clients see it, so that they hear only of changes that they could notice."""
     if (catalog := view.catalog) not in _digests:
-        lists = {
+        lists: Json = {
             "tools": listed_tools(view, MODERN),
             "prompts": {name: prompt.definition for name, prompt in catalog.prompts.items()},
             "resources": [catalog.resources.listed(), catalog.resources.templates()],
         }
+        lists["apps"] = listed_tools_with_apps(view, MODERN) if catalog.apps.upstreams else None
         _digests[catalog] = {kind: hash(encode(items)) for kind, items in lists.items()}
     return _digests[catalog]
 
@@ -75,7 +76,12 @@ class Listener:
     def _read_lists(self) -> dict[str, int]:
         view = self._current.runtime.views.of(self._caller.context)
         self._followed = view.followed
-        return _digest(view)
+        digests = _digest(view)
+        return (
+            digests | {"tools": hash((digests["tools"], digests["apps"]))}
+            if self._caller.shows_apps
+            else digests
+        )
 
     @property
     def has_subscriptions(self) -> bool:

@@ -15,9 +15,11 @@ from gateway.config import Config
 from gateway.config.endpoint import EndpointSettings
 from gateway.metatools.definitions import InvalidInput, Search
 from gateway.protocol.caller import RequestContext
+from gateway.protocol.codec import Json
 from gateway.protocol.errors import Refused
 from gateway.search import has_terms
 from gateway.search.cache import EndpointSearch, Found, SearchCaches
+from gateway.search.skills import find_skills
 from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Pool
 
@@ -149,6 +151,21 @@ class View:
         if not has_terms(query):
             return Found(catalog.searchable_in(upstream)[:count], weak=False)
         return await self._search.find(catalog, shared, query, upstream, count)
+
+    async def find_skills(self, query: str, server: str) -> list[Json]:
+        catalog, upstream = self.catalog, self._upstream_called(server) if server else ""
+        listings = [each for each in catalog.listings if each.skills and upstream in ("", each.upstream)]
+        if not (listings and has_terms(query)):
+            return []
+        resources = catalog.resources
+        return [
+            {
+                "name": skill.name,
+                "description": skill.description[:250],
+                "uri": resources.publish_skill(skill)["uri"],
+            }
+            for skill in await find_skills(listings, resources.skills, query, self.settings.ranking)
+        ]
 
     def _upstream_called(self, server: str) -> str:
         names = {self.config.prefix_of(name).lower(): name for name in self.upstreams}

@@ -15,7 +15,7 @@ import msgspec
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, decode, decoder, digest, encode
 from gateway.protocol.errors import BadRequest, InvalidParams
-from gateway.protocol.messages import LIST_CHANGED, LOG_LEVELS, object_in
+from gateway.protocol.messages import APPS, LIST_CHANGED, LOG_LEVELS, object_in
 from gateway.protocol.revisions import LEGACY
 from gateway.routing.subscriptions import MAX_SUBSCRIPTIONS, Listener, Listeners
 from gateway.server.caller import ClientCaller
@@ -34,6 +34,7 @@ _LETTERS = {
     "s": ("sampling", None),
     "t": ("sampling", "tools"),
     "r": ("roots", None),
+    "a": ("extensions", APPS),
 }
 _ID = re.compile(
     rf"((?:{'|'.join(LEGACY)})\.{''.join(f'{letter}?' for letter in _LETTERS)})\.[\w-]{{22}}", re.A

@@ -58,6 +58,7 @@ class Request:
     direct: bool = True
     # This runs after the client has answered the server's questions, and raises to withhold the answers.
     after_answer: Callable[[], Awaitable[None]] | None = None
+    needs_task: bool = False  # Whether the tool says that it runs only as a task.
 
     @property
     def name(self) -> str:

@@ -373,9 +373,7 @@ class Instance:
             self.own_listings = {
                 owner: upstream.publish(each.raw) for owner, each in self.own_listings.items()
             }
-        # With `expose`, the gateway declares MCP Apps, and a server may then list more.
-        old, new = before.settings, upstream.settings
-        if bool(old.expose) != bool(new.expose) or old.refresh != new.refresh:
+        if before.settings.refresh != upstream.settings.refresh:
             self._stale.set()
 
     def stop_when_idle(self, now: float) -> None:

@@ -69,9 +69,6 @@ async def test_a_malformed_tool_costs_only_itself_and_the_log_says_why(serve, up
         "its inputSchema is nested more than 200 deep": {"inputSchema": deep},
         "its description is not text": {"description": ["a"]},
         "its annotations is not an object": {"annotations": []},
-        "it runs only as a task, and the gateway does not carry tasks": {
-            "execution": {"taskSupport": "required"}
-        },
     }
     tools = [tool(f"bad{n}") | fields for n, fields in enumerate(malformed.values())]
     client = await client_of(

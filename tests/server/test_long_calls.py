@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support.client import ASKABLE, META, MODERN, envelope, text_of
+from tests.support.programs import NODE_PROGRAMS, output_of
 from tests.support.running import eventually, in_process
 from tests.support.teams import callers, keys, refusal
 
@@ -235,3 +236,20 @@ async def test_a_task_of_a_direct_call_belongs_to_its_caller_and_can_be_cancelle
     await ann.request("tasks/cancel", named)
     assert (await task_with(ann, task, "cancelled")).keys().isdisjoint({"result", "error", "unfinished"})
     await eventually(lambda: up.cancelled == ["hold"])
+
+
+@pytest.mark.external
+@pytest.mark.timeout(180)
+async def test_the_typescript_sdk_gets_a_90_second_call_within_its_60_second_timeout(serve, up):
+    gateway = await serve(upstreams={"up": {"url": up.url}})
+    calls = [{"name": "up__progress", "arguments": {"steps": 1, "pause": 90}}]
+    command = [
+        "node",
+        NODE_PROGRAMS.parents[1] / "collecting-client.mjs",
+        f"{gateway.url}/mcp",
+        json.dumps(calls),
+    ]
+    first, last = json.loads(await asyncio.to_thread(output_of, *command))
+    assert first["error"]["kind"] == "StillRunning"
+    assert text_of(last["results"][0]) == "progress ok"
+    assert up.ran == ["progress"]

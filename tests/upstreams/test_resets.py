@@ -69,14 +69,10 @@ async def test_only_an_edit_of_the_connection_restarts_a_server_and_that_is_told
     assert RESET in await client.run("up__recall")
 
 
-async def test_a_reload_that_adds_expose_reaches_the_server(serve, upstream, era):
+async def test_apps_are_declared_to_a_server_before_any_reload_exposes_its_tools(serve, upstream, era):
     up = await upstream(era)
-    gateway = await serve(upstreams={"up": {"url": up.url}})
-    await (await gateway.client()).search()
-    assert APPS not in str(up.received)
-    await gateway.reload({"upstreams": {"up": {"url": up.url, "expose": ["echo"]}}})
-    await eventually(lambda: APPS in str(up.received))
-    assert next(gateway.gateway.pool.instances()).last_failure is None
+    await (await (await serve(upstreams={"up": {"url": up.url}})).client()).search()
+    assert APPS in str(up.received)
 
 
 async def test_a_url_that_the_http_client_refuses_rejects_the_whole_reload(serve, upstream):

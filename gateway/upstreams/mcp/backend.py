@@ -16,8 +16,6 @@ from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.listing import fetch_listing
 from gateway.upstreams.transports.client import HttpClient
 
-OUTDATED = "the gateway has other capabilities to declare"
-
 
 class McpBackend(Backend):
     """Owns an instance's connections to its MCP server.
@@ -61,9 +59,6 @@ class McpBackend(Backend):
         return self._client is not None and self._main.version == MODERN
 
     async def list(self, previous: RawListing | None) -> RawListing:
-        link = self._main.link
-        if link and link.outdated and not (self._main.served or self._main.calls):
-            link.retire(OUTDATED)  # One that may hold state keeps its old terms until it ends by itself.
         if previous:
             with suppress(Rejected):  # A session that has merely expired does not make the server down.
                 return await self._list_on(self._main, previous)
@@ -91,7 +86,7 @@ class McpBackend(Backend):
             raise Unavailable(reason) from None
 
     def _main_link_ended(self, link: Link) -> None:
-        if not (link.rejected or link.shared or link.failure == OUTDATED):
+        if not (link.rejected or link.shared):
             self._host.went_down(link.failure or "")
         self._host.listing_changed()
 

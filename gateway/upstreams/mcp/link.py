@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
+from typing import Any
 
 import structlog
 from msgspec import Raw
@@ -27,7 +28,7 @@ from gateway.protocol.messages import (
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
 from gateway.upstreams.backend import Host
-from gateway.upstreams.mcp.questions import OpenQuestions, declared_capabilities
+from gateway.upstreams.mcp.questions import OpenQuestions
 from gateway.upstreams.transports.base import NO_HEADERS, MakeTransport, OnProgress, Pending
 
 log = structlog.get_logger()
@@ -67,7 +68,6 @@ class Link:
         self.tasks, self._cancellations = Tasks(), Tasks()
         self.questions = OpenQuestions(host, self.tasks, self.post, self._count_question)
         self._log_level: str | None = None
-        self._declared = declared_capabilities(host.settings)
         self._name = secrets.token_hex(8)
         self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
@@ -82,13 +82,6 @@ class Link:
         if self.host.settings.stateless or (transport.has_streams and not transport.session):
             return None
         return transport.session if self.shared else self._name
-
-    @property
-    def outdated(self) -> bool:
-        """Whether a reload has changed the capabilities that the legacy handshake declared."""
-        return not (self.modern or self.shared) and self._declared != declared_capabilities(
-            self.host.settings
-        )
 
     def agree(self, version: str, greeting: Json) -> None:
         """Record the outcome of the handshake."""
@@ -150,7 +143,9 @@ class Link:
                 self._abandon(pending)
                 raise
             self.silent = True
-            outcome = OutcomeUnknown(self._why_it_timed_out(caller))
+            outcome = OutcomeUnknown(
+                self.overdue(caller) or f"it timed out after {self.host.settings.timeout:g} s of silence"
+            )
         finally:
             del self._pending[request_id]
             if pending.timer:
@@ -174,12 +169,11 @@ class Link:
         """How long the client's whole request, which may be a batch, can still run."""
         return caller.started + max(MAX_REQUEST_SECONDS, self.host.settings.timeout) - self._loop.time()
 
-    def _why_it_timed_out(self, caller: Caller) -> str:
-        if self._seconds_left(caller) <= 0.01:
-            return (
-                f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.host.settings.timeout):g} s"
-            )
-        return f"it timed out after {self.host.settings.timeout:g} s of silence"
+    def overdue(self, caller: Caller) -> str | None:
+        """Return the reason if the client's whole request has run for as long as it may."""
+        if self._seconds_left(caller) > 0.01:
+            return None
+        return f"the request reached its limit of {max(MAX_REQUEST_SECONDS, self.host.settings.timeout):g} s"
 
     def _restart_timer(self, pending: Pending) -> None:
         """Time the server's silence. The time that a user takes to answer a question does not count."""
@@ -203,7 +197,11 @@ class Link:
         # On modern HTTP, closing the request's stream was the cancellation.
         if self.version and not self.failure and not (self.modern and self.transport.has_streams):
             cancellation = messages.notification(messages.CANCELLED, {"requestId": pending.id})
-            self._cancellations.spawn(self.post(cancellation))
+            self.finish_before_closing(self.post(cancellation))
+
+    def finish_before_closing(self, cancellation: Coroutine[Any, Any, None]) -> None:
+        """Send a cancellation in the background. Closing the link waits briefly for it."""
+        self._cancellations.spawn(cancellation)
 
     async def post(self, message: Json) -> None:
         """Send a message that has no reply. If it is lost, the next request will find out why."""
@@ -287,6 +285,8 @@ class Link:
             pending = during or self._named(object_in(params, "_meta").get(messages.SUBSCRIPTION_KEY))
             if pending and pending.on_acknowledged:
                 pending.on_acknowledged()
+        elif method.startswith("notifications/tasks"):
+            pass  # Tasks are polled, and this one may be another caller's.
         elif method == messages.CANCELLED:
             self._on_cancelled(params.get("requestId"))
         elif (pending := during or self._only_call()) and pending.caller and not pending.reply.done():

@@ -11,7 +11,7 @@ from gateway.catalog.listing import RawListing
 from gateway.protocol import errors
 from gateway.protocol.codec import Json, MalformedJson, decode, value_of
 from gateway.protocol.errors import RpcError, Unavailable, UpstreamError
-from gateway.protocol.messages import LIST_CHANGED, object_in
+from gateway.protocol.messages import LIST_CHANGED, SKILLS, declares, object_in
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.backend import until_it_works
 from gateway.upstreams.mcp.link import Link
@@ -36,6 +36,7 @@ async def fetch_listing(link: Link, previous: RawListing | None) -> RawListing:
         await _fetch_others(link, "prompts/list", "prompts", last.prompts),
         await _fetch_others(link, "resources/list", "resources", last.resources),
         await _fetch_others(link, "resources/templates/list", "resourceTemplates", last.templates),
+        skills=await _fetch_others(link, "skills/list", "skills", last.skills),
         description=link.server_info.get("description", ""),
         title=link.server_info.get("title", ""),
     )
@@ -55,7 +56,10 @@ async def _fetch_tools(link: Link, before: list[Raw]) -> list[Raw]:
 
 async def _fetch_others(link: Link, method: str, key: str, before: list[Raw]) -> list[Raw]:
     """One of these lists that fails, or never comes, does not cost the server its tools."""
-    if link.capabilities.get(method.partition("/")[0]) is None:
+    kind = method.partition("/")[0]
+    if not (
+        declares(link.capabilities, SKILLS) if kind == "skills" else link.capabilities.get(kind) is not None
+    ):
         return []
     try:
         async with asyncio.timeout(link.host.settings.connect_timeout / 4):

@@ -8,11 +8,21 @@ from typing import Any
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import REFUSED, RpcError
-from gateway.protocol.messages import APPS_EXTENSION, RequestId, error_response, notification, response
+from gateway.protocol.errors import REFUSED, OutcomeUnknown, RpcError
+from gateway.protocol.messages import (
+    APPS,
+    APPS_EXTENSION,
+    SKILLS,
+    TASKS,
+    RequestId,
+    error_response,
+    notification,
+    object_in,
+    response,
+)
 from gateway.protocol.questions import LIST_ROOTS
-from gateway.tasks import Tasks
-from gateway.upstreams.backend import Host
+from gateway.tasks import Tasks, all_of
+from gateway.upstreams.backend import Host, Request
 from gateway.upstreams.transports.base import Pending
 
 MAX_QUESTIONS = 100  # Open at once for one call, and for no call.
@@ -28,8 +38,13 @@ def declared_capabilities(settings: UpstreamSettings, of_caller: Json | None = N
         capabilities["roots"] = {"listChanged": True}
     elif settings.roots and (settings.roots != "client" or "roots" in (of_caller or ())):
         capabilities["roots"] = {}
-    if settings.expose:
-        capabilities["extensions"] = APPS_EXTENSION
+    if of_caller is None:
+        capabilities["extensions"] = {**APPS_EXTENSION, SKILLS: {}}
+    elif "extensions" in of_caller:
+        declared = object_in(of_caller, "extensions")
+        capabilities["extensions"] = {
+            name: declared[name] for name in (APPS, SKILLS, TASKS) if name in declared
+        }
     return capabilities
 
 
@@ -49,6 +64,25 @@ async def answer_question(
             REFUSED, "The gateway cannot tell whose call this question belongs to, so it asks nobody."
         )
     return await caller.ask(method, params)
+
+
+def questions_in(result: Json) -> dict[str, Json]:
+    """Return the questions of a modern server's `input_required` result or task, by key."""
+    asked = object_in(result, "inputRequests")
+    if len(asked) > MAX_QUESTIONS:
+        raise OutcomeUnknown("it asked too many questions at once")
+    return {key: object_in(asked, key) for key in asked}
+
+
+async def answer_all(settings: UpstreamSettings, questions: dict[str, Json], request: Request) -> Json:
+    """Ask all of the questions at once, so that they cost a modern client one round."""
+    answers = await all_of(
+        answer_question(settings, str(each.get("method")), object_in(each, "params"), request.caller)
+        for each in questions.values()
+    )
+    if request.after_answer:
+        await request.after_answer()
+    return dict(zip(questions, answers, strict=True))
 
 
 def _root(folder: Path, root: str) -> Json:

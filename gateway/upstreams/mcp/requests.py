@@ -10,23 +10,24 @@ from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import messages
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, value_of
-from gateway.protocol.errors import InvalidParams, OutcomeUnknown, Unavailable
+from gateway.protocol.errors import MISSING_CAPABILITY, InvalidParams, OutcomeUnknown, RpcError, Unavailable
 from gateway.protocol.headers import PARAM, param_headers
 from gateway.protocol.mending import mend_result
-from gateway.protocol.messages import IDENTIFICATION, object_in
+from gateway.protocol.messages import IDENTIFICATION, TASKS, declares, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
-from gateway.tasks import all_of
 from gateway.upstreams.backend import RESUMING, Request
 from gateway.upstreams.mcp.link import Link
 from gateway.upstreams.mcp.questions import (
-    MAX_QUESTIONS,
-    answer_question,
+    answer_all,
     answers_itself,
     declared_capabilities,
+    questions_in,
 )
+from gateway.upstreams.mcp.tasks import UpstreamTask
 from gateway.upstreams.transports.base import NO_HEADERS
 
 MAX_ROUNDS = 20
+TASK_TTL_MS = 24 * 3600 * 1000
 _IS_PARAM = re.compile(PARAM, re.IGNORECASE).match
 
 
@@ -72,30 +73,42 @@ async def send(link: Link, request: Request) -> Json:
         if link.questions.wants_roots:
             await link.questions.offer_roots(caller)
         params = {**params, "_meta": {**params.get("_meta", {})}}
+        if request.needs_task:
+            params["task"] = {"ttl": TASK_TTL_MS}
         result = await link.request(
             request.method, params, caller, request.on_progress, headers, after_answer=request.after_answer
         )
+        if request.needs_task and "task" in result:
+            result = await UpstreamTask(link, request, {}, headers, object_in(result, "task")).result()
         result.pop("resultType", None)  # It means nothing in this era, but would to a modern client.
         return _mended(request.method, result)
 
-    params = {**params, "_meta": {**params.get("_meta", {}), **modern_meta(link.host.settings, caller)}}
-    for earlier_rounds in range(MAX_ROUNDS):
+    meta = modern_meta(link.host.settings, caller)
+    params = {**params, "_meta": {**params.get("_meta", {}), **meta}}
+    has_begun = False
+    for _ in range(MAX_ROUNDS):
         try:
             result = await link.request(request.method, params, caller, request.on_progress, headers)
-        except Unavailable as error:  # Part of the call has run by now, so it must not begin again.
-            raise OutcomeUnknown(error.message) if earlier_rounds else error from None
+        except Unavailable as error:  # Once part of the call has run, it must not begin again.
+            raise OutcomeUnknown(error.message) if has_begun else error from None
+        except RpcError as error:
+            if not _asks_for_tasks(error) or declares(meta[messages.CAPABILITIES_KEY], TASKS):
+                raise
+            # Nothing ran. The gateway can drive a task for a client that cannot.
+            meta[messages.CAPABILITIES_KEY].setdefault("extensions", {})[TASKS] = {}
+            continue
+        has_begun = True
         if "_meta" in result:
             drop_server_info(result)
         kind = value_of(result.pop("resultType", "complete"))
+        if kind == "task" and request.method == "tools/call":
+            result = await UpstreamTask(link, request, meta, headers, result).result()
+            kind = value_of(result.pop("resultType", "complete"))
         if kind == "complete":
             return _mended(request.method, result)
         if kind != "input_required":
             raise OutcomeUnknown(f"it sent a kind of result that was not agreed, {str(kind)[:40]}")
-        questions = {
-            key: object_in(asked, key) for asked in [object_in(result, "inputRequests")] for key in asked
-        }
-        if len(questions) > MAX_QUESTIONS:
-            raise OutcomeUnknown("it asked too many questions at once")
+        questions = questions_in(result)
         # Another Toolway's handle would come back looking like one of ours.
         like_ours = str(value_of(result.get("requestState"))).startswith(messages.OWN_ID_PREFIX)
         for_us = any(answers_itself(link.host.settings, each.get("method")) for each in questions.values())
@@ -105,9 +118,7 @@ async def send(link: Link, request: Request) -> Json:
         if "requestState" in result:
             params["requestState"] = result["requestState"]
         if questions:
-            params["inputResponses"] = await _answers(link.host.settings, questions, caller)
-            if request.after_answer:
-                await request.after_answer()
+            params["inputResponses"] = await answer_all(link.host.settings, questions, request)
     raise OutcomeUnknown(f"it was still asking questions after {MAX_ROUNDS} rounds")
 
 
@@ -122,13 +133,9 @@ def _mended(method: str, result: Json) -> Json:
     return result
 
 
-async def _answers(settings: UpstreamSettings, questions: dict[str, Json], caller: Caller) -> Json:
-    """All are asked at once, so that they cost a modern client one round."""
-    asking = [
-        answer_question(settings, str(each.get("method")), object_in(each, "params"), caller)
-        for each in questions.values()
-    ]
-    return dict(zip(questions, await all_of(asking), strict=True))
+def _asks_for_tasks(error: RpcError) -> bool:
+    required = object_in(error.data, "requiredCapabilities") if type(error.data) is dict else {}
+    return error.code == MISSING_CAPABILITY and declares(required, TASKS)
 
 
 def _headers(link: Link, request: Request) -> Mapping[str, str]:
