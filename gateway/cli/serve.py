@@ -100,6 +100,8 @@ async def _serve(
     loop.add_signal_handler(signal.SIGINT, on_stop)
     loop.add_signal_handler(signal.SIGHUP, watch.asked.set)
     gc.freeze()  # What was imported lives for ever, so the collector need not walk it again.
+    # A collection stops every thread. Young ones are kept to a few milliseconds, and full ones rare.
+    gc.set_threshold(4000, 4, 100)
     # While a thread indexes or selects, the event loop waits this long for the interpreter at each event.
     sys.setswitchinterval(0.0005)
     background = Tasks()
