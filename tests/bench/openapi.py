@@ -24,7 +24,7 @@ from tests.bench import namespace
 from tests.bench.clients import expect
 from tests.bench.commands import parser_for
 from tests.bench.contenders import FASTMCP_PROXY, TOOLWAY, Contender, serving, write_config
-from tests.bench.packages import FASTMCP
+from tests.bench.packages import FASTMCP, use_sentence_model
 from tests.bench.processes import bare_environment, scratch_folder, settle
 from tests.bench.rounds import Case, Run
 from tests.bench.tables import print_table
@@ -130,7 +130,7 @@ async def print_calls_and_stalls(files, folder, run):
 
 
 async def call_until_ready(one_call, gateway, upstream):
-    """Each call's time, until a second after the upstream is ready, when its search index is built too."""
+    """Each call's time, until 4 s after the upstream is ready, so that indexing it is covered too."""
     times, end, ready = [], time.monotonic() + 30, False
     while time.monotonic() < end:
         began = time.perf_counter()
@@ -138,7 +138,7 @@ async def call_until_ready(one_call, gateway, upstream):
         times.append(1e3 * (time.perf_counter() - began))
         await asyncio.sleep(0.002)
         if not ready and (ready := _is_ready(gateway, upstream)):
-            end = time.monotonic() + 1
+            end = time.monotonic() + 4
     expect(ready, f"{upstream} did not start")
     return times
 
@@ -152,6 +152,7 @@ def main():
     arguments = parser_for(__doc__, ["loading", "calls", "stalls"], rounds=5).parse_args()
     FASTMCP.install()
     GITHUB_OPENAPI.install()
+    use_sentence_model()
     namespace.enter()
     run = Run(set(arguments.only), [TOOLWAY, FASTMCP_PROXY], arguments.rounds, seconds=0.4)
     with scratch_folder() as folder:
