@@ -1,8 +1,9 @@
 """The commands' own MCP client. It uses the running gateway, or else starts one for as long as it needs."""
 
+import asyncio
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,6 +103,12 @@ async def gateway_of(
             if settle and not any(each.blanks for each in config.upstreams.values()):
                 view = gateway.runtime.views.of(RequestContext(ANYONE, target.endpoint, {}))
                 await view.settle(patience=START_TIMEOUT)
+                # The servers are starting anyway, and this gateway will not live to see them listed later.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(START_TIMEOUT):
+                        for instance in view.instances.values():
+                            if instance.listing_is_old and instance.state == "starting":
+                                await instance.relist()
             yield Running(f"http://127.0.0.1:{listening.getsockname()[1]}", os.getpid(), gateway.status_token)
 
 

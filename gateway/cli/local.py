@@ -61,5 +61,5 @@ async def try_upstreams(
     with Console(stderr=True).status("Connecting") as status:
         for instance in gateway.pool.instances():
             status.update(f"Waiting for {instance.name}, up to {instance.settings.connect_timeout:g} s")
-            await instance.settled.wait()
+            await instance.relist()
     return context, untried

@@ -38,7 +38,7 @@ async def _pin(config: Config, key: str | None, values: dict[str, str]) -> Json:
     async with Gateway(config) as gateway:
         _, skipped = await try_upstreams(gateway, key, values)
         for instance in gateway.pool.instances():
-            if instance.listing is None:
+            if instance.listing is None or instance.listing_is_old:
                 skipped[instance.name] = instance.failure or "it did not answer"
                 continue
             before, current = pins.get(instance.name, {}), definitions(instance.listing.raw)

@@ -7,13 +7,14 @@ from gateway.routing.call import COMPLETION, PROMPT, TOOL, Call, Target
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.runtime import Current
 from gateway.search import nearest_names
+from gateway.upstreams.instance import Instance
 
 # How long after an upstream began to start a call to it still waits: a first download takes a while.
 CALL_PATIENCE = 30.0
 
 
 class NotListedYet(Unavailable):
-    """The tool's name points to an upstream that has never listed its tools."""
+    """The tool's name points to an upstream that has not listed its tools since it was started."""
 
     def __init__(self, upstream: str, message: str) -> None:
         super().__init__(message)
@@ -54,6 +55,14 @@ async def missing_tool(current: Current, call: Call) -> Target:
     nearest = nearest_names(name, [each.name for each in view.catalog.searchable])
     hint = f" Did you mean: {', '.join(nearest)}?" if nearest else ""
     raise Refused(f"Tool [{name}] was not found in the catalog.{hint}")
+
+
+async def relist(instance: Instance, call: Call) -> None:
+    """Have an old listing replaced. A call is never sent on its word, since the server may have changed."""
+    await instance.relist()
+    if instance.listing_is_old and not instance.closed:
+        reason = f"Its server [{instance.name}] is down: {instance.failure}."
+        raise NotListedYet(instance.name, f"{subject(call)} is not available. {reason}")
 
 
 async def prompt_or_resource(current: Current, links: ResourceLinks, call: Call) -> Target:

@@ -142,6 +142,9 @@ class Resolver:
             target.upstream, lookup.CALL_PATIENCE
         ):
             return await self.resolve(call)
+        if (instance := target.view.instances.get(target.upstream)) and instance.listing_is_old:
+            await lookup.relist(instance, call)
+            return await self.resolve(call)
         # A reload may give a name to something else, and the user's answer was not about that.
         if before and (before.upstream, before.original) != (target.upstream, target.original):
             raise lookup.no_longer_available(call)

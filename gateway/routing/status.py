@@ -1,5 +1,6 @@
 """How the upstreams are doing, for ``toolway check`` and the console."""
 
+import time
 from dataclasses import asdict
 from weakref import WeakKeyDictionary
 
@@ -34,6 +35,10 @@ def _status(runtime: Runtime, name: str) -> Json:
         "withheld": [asdict(each) for each in listing.withheld] if listing else [],
         "bytesSaved": _bytes_saved(listing) if listing else 0,
         "instances": sum(each.open_connections for each in instances),
+        "reachedAgo": round(time.monotonic() - instance.last_reached)
+        if instance and instance.last_reached
+        else None,
+        "running": sum(each.calls for each in instances),
         "error": instance.failure if instance else None,
         "lastError": instance.last_failure if instance else None,
     }

@@ -27,6 +27,7 @@ from gateway.tasks import Tasks
 from gateway.telemetry.redaction import redact
 from gateway.upstreams.backend import Backend, Host, OnUpdate, Request, Subscription, until_it_works
 from gateway.upstreams.filling import CALLER_DIR
+from gateway.upstreams.listing_cache import ListingCache
 from gateway.upstreams.mcp.backend import McpBackend
 from gateway.upstreams.personal import PersonalAccess
 
@@ -142,6 +143,10 @@ class Instance:
     *ready* or *down* as the latest attempt went. While it is down, the last good listing stays in use
     and calls are still tried. One that runs on demand becomes *idle* when nobody uses it: its loop and
     its connections stop, its listing stays, and the next call starts it again.
+
+    An instance that serves everyone begins with the listing of the gateway's last run, and a ``lazy`` one is
+    then idle at once. That listing, like an idle instance's, may be *old*: it answers lists and searches,
+    but a call first waits for ``relist``, so that pins and policy are applied to what the server has now.
     """
 
     def __init__(
@@ -184,13 +189,18 @@ class Instance:
         self._own_listing_tasks: dict[str, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         self.backend = make_backend(self)
-        self._listing_loop: asyncio.Task[None] | None = self._tasks.spawn(self._keep_listing(after))
+        self.listing_is_old = False
+        self.last_reached: float | None = None  # When the server last answered, by ``time.monotonic``.
+        self._attempted = asyncio.Event()  # It is set once an attempt to list has ended since the last start.
+        self._cache = None if key or owner else ListingCache(state_dir, self.name)
+        self._wanted = False
+        self._listing_loop: asyncio.Task[None] | None = self._tasks.spawn(self._begin(after))
 
     @property
     def state(self) -> Literal["starting", "ready", "down", "idle"]:
         if self._listing_loop is None:
             return "idle"
-        return "down" if self.failure else "ready" if self.listing else "starting"
+        return "down" if self.failure else "ready" if self.listing and not self.listing_is_old else "starting"
 
     @property
     def version(self) -> str | None:
@@ -217,6 +227,17 @@ class Instance:
         finally:
             self.awaited -= 1
 
+    async def relist(self) -> None:
+        """Start the server if it is idle, and wait until it has been listed or has failed."""
+        self._wake()
+        if self.failure:
+            self._stale.set()
+        self.calls += 1  # This keeps it from being stopped as idle meanwhile.
+        try:
+            await self._attempted.wait()
+        finally:
+            self.calls -= 1
+
     async def call(self, request: Request) -> Json:
         if self._listing_loop is None:
             self._wake()
@@ -233,6 +254,7 @@ class Instance:
         finally:
             self.calls -= 1
             self.last_used = time.monotonic()
+        self.last_reached = self.last_used
         if self.failure:
             self._stale.set()  # It is back, so there is no need to sit out the back-off.
         owner = request.caller.context.identity.id
@@ -245,7 +267,7 @@ class Instance:
         return await self.backend.watch(caller, uri, on_update)
 
     def _wake(self) -> None:
-        self.last_used = time.monotonic()
+        self.last_used, self._wanted = time.monotonic(), True
         if self._listing_loop is None and not self.closed:
             self._listing_loop = self._tasks.spawn(self._keep_listing())
 
@@ -281,14 +303,33 @@ class Instance:
             log.warning("upstream.down", upstream=self.name, reason=reason)
         self.failure = self.last_failure = reason
         self.settled.set()
+        self._attempted.set()
 
-    async def _keep_listing(self, after: asyncio.Task[None] | None = None) -> None:
+    async def _begin(self, after: asyncio.Task[None] | None) -> None:
         if after:
             await asyncio.wait([after])
-        pause = MIN_PAUSE
+        if self._cache and (remembered := await asyncio.to_thread(self._cache.read, self.settings)):
+            self.listing, self.listing_is_old = await self._publish(remembered.raw), True
+            self._on_change(self)
+            self.settled.set()
+            if self.settings.lazy and remembered.recent and not self._wanted:
+                self._listing_loop = None
+                return
+        await self._keep_listing()
+
+    async def _keep_listing(self) -> None:
+        pause, saved = MIN_PAUSE, False
         while True:
             retrying = until_it_works(self.name, "listing", self._listing_failed)
             changed: bool = await retrying.copy(sleep=self._back_off)(self._list)
+            self.listing_is_old = False
+            self._attempted.set()
+            if self._cache and self.listing and (changed or not saved):
+                # Closing the instance must not lose this: a command closes it as soon as it has been listed.
+                loop, saved = asyncio.get_running_loop(), True
+                await asyncio.shield(
+                    loop.run_in_executor(None, self._cache.write, self.settings, self.listing.raw)
+                )
             listed_at = time.monotonic()
             await _wait(self._stale, self.settings.refresh * random.uniform(0.9, 1.1))
             # A server that announces changes without end, or keeps crashing, is listed ever more rarely.
@@ -310,10 +351,10 @@ class Instance:
         if changed := raw != previous:
             self.listing = await self._publish(raw)
             self._on_change(self)
-        if self.failure or not self.settled.is_set():
+        if self.failure or self.last_reached is None:
             tools = len(self.listing.tools) if self.listing else 0
             log.info("upstream.ready", upstream=self.name, revision=self.version, tools=tools)
-        self.failure = None
+        self.failure, self.last_reached = None, time.monotonic()
         self.settled.set()
         self._listed.set()
         self._stale_owners.update(self.own_listings if changed else ())
@@ -382,12 +423,15 @@ class Instance:
         if (self.settings.lazy or self.key) and unused and self.listing and self._listing_loop:
             self._listing_loop.cancel()
             self._listing_loop = self.failure = None
+            self.listing_is_old = True
+            self._attempted.clear()
         self.backend.stop_idle(since, everything=self._listing_loop is None)
 
     def close(self) -> Coroutine[None, None, None]:
         """Refuse further calls at once, and return the work that stops the backend."""
         self.closed = True
         self.settled.set()
+        self._attempted.set()
         return self._stop()
 
     async def _stop(self) -> None:
