@@ -1,9 +1,11 @@
 """``toolway call``."""
 
+import asyncio
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -11,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from gateway.catalog.names import EXECUTE_TOOLS, RESERVED
+from gateway.catalog.names import EXECUTE_TOOLS, READ_RESULT, RESERVED
 from gateway.cli import options
 from gateway.cli.client import Target, gateway_of, request, withheld_by_pins
 from gateway.cli.local import run
@@ -86,12 +88,27 @@ async def _call(
             call = {"name": EXECUTE_TOOLS, "arguments": {"calls": [{**call, "select": select}]}}
         elif withheld := await withheld_by_pins(target, gateway):
             options.note(withheld)
-        result = await request(
-            url, target.key, "tools/call", call, on_progress=on_progress, ask=ask, headers=headers
-        )
+        send = partial(request, url, target.key, "tools/call", on_progress=on_progress, ask=ask)
+        result = await send(call, headers=headers)
+        while call["name"] in RESERVED and (job_id := _still_running(result)):
+            try:
+                result = await send(_collection(id=job_id))
+            except asyncio.CancelledError:  # Ctrl-C stops the work, as it does before the work is detached.
+                await send(_collection(id=job_id, cancel=True))
+                raise
         if is_error(result) and (withheld := await withheld_by_pins(target, gateway)):
             options.note(withheld)
         return call["name"], result
+
+
+def _still_running(result: Json) -> str | None:
+    """Return the id to collect, if a batch has outlasted `tool_search.wait`."""
+    answer = parse(list_in(result, "content")[0]["text"])
+    return answer["resultId"] if object_in(answer, "error").get("kind") == "StillRunning" else None
+
+
+def _collection(**arguments: object) -> Json:
+    return {"name": EXECUTE_TOOLS, "arguments": {"calls": [{"name": READ_RESULT, "arguments": arguments}]}}
 
 
 def _ask_on_terminal(question: Json) -> Json:

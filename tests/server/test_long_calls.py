@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support.client import ASKABLE, META, MODERN, envelope, text_of
+from tests.support.commands import command
 from tests.support.programs import NODE_PROGRAMS, output_of
 from tests.support.running import eventually, in_process
 from tests.support.teams import callers, keys, refusal
@@ -201,6 +202,11 @@ async def test_the_answer_fits_the_smallest_limit(serve, up):
     assert (await client.execute(collecting(envelope(result), cancel=True)))["error"]["kind"] == "Cancelled"
 
 
+async def test_the_command_line_collects_by_itself(gateway):
+    ran = await command("call", "up__progress", '{"pause": 0.3}', "--json", "-c", gateway.config)
+    assert (ran.code, text_of(json.loads(ran.out)["results"][0])) == (0, "progress ok")
+
+
 async def task_with(client, task, status):
     async def reached():
         seen = await client.request("tasks/get", {"taskId": task["taskId"]})
@@ -243,13 +249,13 @@ async def test_a_task_of_a_direct_call_belongs_to_its_caller_and_can_be_cancelle
 async def test_the_typescript_sdk_gets_a_90_second_call_within_its_60_second_timeout(serve, up):
     gateway = await serve(upstreams={"up": {"url": up.url}})
     calls = [{"name": "up__progress", "arguments": {"steps": 1, "pause": 90}}]
-    command = [
+    program = [
         "node",
         NODE_PROGRAMS.parents[1] / "collecting-client.mjs",
         f"{gateway.url}/mcp",
         json.dumps(calls),
     ]
-    first, last = json.loads(await asyncio.to_thread(output_of, *command))
+    first, last = json.loads(await asyncio.to_thread(output_of, *program))
     assert first["error"]["kind"] == "StillRunning"
     assert text_of(last["results"][0]) == "progress ok"
     assert up.ran == ["progress"]
