@@ -164,10 +164,10 @@ async def test_broken_http_fails_the_call_at_once(front):
 
 
 async def test_a_result_type_counts_only_in_the_modern_era(front):
-    result = {"content": [], "resultType": "task"}
+    result = {"content": [], "resultType": "stream"}
     legacy, modern = await front("http-legacy"), await front("http-modern")
     assert (await legacy.client.call("reply", {"result": result}))["resultType"] == "complete"
-    assert "not agreed, task" in await modern.text("reply", result=result)
+    assert "not agreed, stream" in await modern.text("reply", result=result)
 
 
 @each_transport
