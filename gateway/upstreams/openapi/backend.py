@@ -73,7 +73,9 @@ class OpenApiBackend(Backend):
     async def call(self, request: Request) -> Json:
         if self._host.closed:
             raise Unavailable("its settings have just changed; try again")
-        if self._service is None or (operation := self._service.operations.get(request.name)) is None:
+        if self._service is None:  # The tools in use are those remembered from an earlier run.
+            raise Unavailable("its OpenAPI file could not be read since the gateway started")
+        if (operation := self._service.operations.get(request.name)) is None:
             raise Refused(f"The OpenAPI file no longer has the operation {request.name}.")
         outgoing = self._builder.build(self._service, operation, request.arguments)
         outgoing.headers |= request.forwarded_headers(self._host.settings)
