@@ -1,0 +1,4 @@
+upstreams:
+  tracker:
+    url: https://tracker.example.com/mcp
+    oauth: true
