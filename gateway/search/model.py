@@ -4,9 +4,10 @@ import asyncio
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import structlog
 
@@ -18,6 +19,7 @@ from gateway.tasks import Tasks
 if TYPE_CHECKING:
     from gateway.search.sentences import VectorFile
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 PATIENCE = 3.0  # How long after a listing's embedding began a search still waits for it.
@@ -46,7 +48,8 @@ class SentenceModel:
         self._loading: asyncio.Task[VectorFile | None] | None = None
         self._downloading = asyncio.Event()
         self._embeddings: weakref.WeakKeyDictionary[Listing, _Embedding] = weakref.WeakKeyDictionary()
-        self._turn = asyncio.Lock()  # One thread at a time leaves the other cores to calls.
+        # One thread leaves the other cores to calls, and the libraries keep megabytes for each thread.
+        self._thread = ThreadPoolExecutor(1, "sentence-model")
 
     def add(self, listings: Sequence[Listing]) -> None:
         """Start to embed those that are new."""
@@ -82,14 +85,13 @@ class SentenceModel:
         while (current := listing()) and (tools := current.searchable[len(batches) * _BATCH :][:_BATCH]):
             texts = [ToolText.of(current, tool) for tool in tools]
             del current
-            async with self._turn:
-                batches.append(await asyncio.to_thread(file.vectors, texts))
-        return file.joined(batches) if current else None
+            batches.append(await self._in_thread(file.vectors, texts))
+        return await self._in_thread(file.joined, batches) if current else None
 
     async def _load(self) -> "VectorFile | None":
         folder = Path(self._source) if Path(self._source).is_absolute() else await self._fetched(self._source)
         try:
-            file = await asyncio.to_thread(_open, folder, self._state_dir / "vectors.sqlite")
+            file = await self._in_thread(_open, folder, self._state_dir / "vectors.sqlite")
         except Exception as error:  # noqa: BLE001  The libraries raise plain exceptions for a bad file.
             log.warning("search.model_unavailable", model=self._source, reason=str(error)[:500])
             return None
@@ -98,7 +100,7 @@ class SentenceModel:
 
     async def _fetched(self, name: str) -> Path:
         folder, pause = self._state_dir / "models" / name.replace("/", "--"), FIRST_RETRY
-        if not await asyncio.to_thread(is_complete, folder, name):
+        if not await self._in_thread(is_complete, folder, name):
             self._downloading.set()
             log.info("search.model_downloading", model=name, folder=str(folder))
             while reason := await self._download(folder, name):
@@ -128,6 +130,9 @@ class SentenceModel:
                 await child.communicate()
         last_line = said.decode(errors="replace").strip().rpartition("\n")[2][:500]
         return (last_line or "the download was ended") if child.returncode else ""
+
+    def _in_thread(self, function: Callable[..., T], *arguments: object) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     async def close(self) -> None:
         await self._tasks.cancel()

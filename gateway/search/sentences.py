@@ -3,6 +3,7 @@
 Everything here blocks. `model.py` decides when it runs, and in which thread.
 """
 
+import ctypes
 import hashlib
 import os
 import re
@@ -45,7 +46,7 @@ class Encoder:
         self._tokenizer = Tokenizer.from_file(str(tokenizer)).compile()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.enable_cpu_mem_arena = False
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.log_severity_level = 4  # It would write to stderr; its errors reach us as exceptions.
         self._session = onnxruntime.InferenceSession(weights, options, providers=["CPUExecutionProvider"])
         self._inputs = [each.name for each in self._session.get_inputs()]
@@ -85,6 +86,7 @@ class VectorFile:
     def __init__(self, path: Path, encoder: Encoder) -> None:
         self._path, self.encoder = path, encoder
         self._warned = False
+        self._computed = True  # Whether the model has been loaded or run since pages were given back.
 
     def vectors(self, tools: Sequence[ToolText]) -> Floats:
         texts = [sentence(tool)[:_MAX_CHARACTERS] for tool in tools]
@@ -97,6 +99,7 @@ class VectorFile:
             if key not in stored
         }
         if new:
+            self._computed = True
             self._run(
                 ("INSERT OR IGNORE INTO vectors VALUES (?, ?)", list(new.items())),
                 ("DELETE FROM vectors WHERE rowid <= (SELECT max(rowid) FROM vectors) - ?", [[_MAX_STORED]]),
@@ -105,7 +108,12 @@ class VectorFile:
         return np.array([np.frombuffer(stored[key], "<i2") for key in keys], np.float32)
 
     def joined(self, batches: Sequence[Floats]) -> Floats:
-        return np.concatenate(batches)
+        """Ends the work on a listing. Loading and embedding leave some 12 MB of free pages with glibc."""
+        vectors = np.concatenate(batches)
+        if self._computed and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+        self._computed = False
+        return vectors
 
     def _run(self, *statements: tuple[str, Sequence[Sequence[object]]]) -> list[tuple[bytes, bytes]]:
         """Runs each statement once for each of its lists of values, in one transaction."""

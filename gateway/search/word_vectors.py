@@ -7,6 +7,8 @@ vocabulary into `tokenizers` takes 35 MB, a quarter of the gateway's memory, to 
 import functools
 import math
 import os
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterable
 from importlib.metadata import distribution
 from itertools import chain, pairwise
@@ -47,18 +49,32 @@ def _path(name: str) -> Path:
     return Path(str(distribution("wordllama").locate_file(f"wordllama/{name}")))
 
 
+class _TokenIds:
+    """Finds a token's row by the hash of its text. A dictionary of the texts would take 4 MB more."""
+
+    def __init__(self, ids: dict[str, int]) -> None:
+        self.size = len(ids)
+        tokens = sorted(ids, key=hash)
+        self._hashes, self._ids = array("q", map(hash, tokens)), array("i", map(ids.__getitem__, tokens))
+
+    def get(self, token: str) -> int:
+        """The row, or `size` for a text that is no token."""
+        at = bisect_left(self._hashes, wanted := hash(token))
+        return self._ids[at] if at < self.size and self._hashes[at] == wanted else self.size
+
+
 @functools.cache
-def _token_ids() -> dict[str, int]:
+def _token_ids() -> _TokenIds:
     text = _path("tokenizers/l2_supercat_tokenizer_config.json").read_bytes()
     members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # Leaves the large merge table unparsed.
-    return msgspec.json.decode(members(members(text)["model"])["vocab"], type=dict[str, int])
+    return _TokenIds(msgspec.json.decode(members(members(text)["model"])["vocab"], type=dict[str, int]))
 
 
 @functools.cache
 def _table() -> tuple[int, int]:
     """The open file of vectors, and where in it the table starts: it follows a short header."""
     file = os.open(_path("weights/l2_supercat_256.safetensors"), os.O_RDONLY)
-    return file, os.fstat(file).st_size - len(_token_ids()) * _ROW_BYTES
+    return file, os.fstat(file).st_size - _token_ids().size * _ROW_BYTES
 
 
 def _rows(tokens: Iterable[int]) -> NDArray[np.float16]:
@@ -71,7 +87,7 @@ def _rows(tokens: Iterable[int]) -> NDArray[np.float16]:
 def _whole(*texts: str) -> list[int]:
     """The tokens of those texts that have one to themselves."""
     ids = _token_ids()
-    return [ids[token] for text in dict.fromkeys(texts) if (token := _WORD_START + text) in ids]
+    return [row for text in dict.fromkeys(texts) if (row := ids.get(_WORD_START + text)) < ids.size]
 
 
 def _pieces(text: str) -> list[int]:
@@ -81,14 +97,14 @@ def _pieces(text: str) -> list[int]:
     """
     ids = _token_ids()
     pieces = [_WORD_START, *text]
-    none = len(ids)
-    joins = [ids.get(a + b, none) for a, b in pairwise(pieces)]
+    none = ids.size
+    joins = [ids.get(a + b) for a, b in pairwise(pieces)]
     while (earliest := min(joins, default=none)) != none:
         at = joins.index(earliest)
         pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
         changed = slice(max(at - 1, 0), at + 2)
-        joins[changed] = [ids.get(a + b, none) for a, b in pairwise(pieces[changed])]
-    return [ids[piece] for piece in pieces if piece in ids and piece != _WORD_START]
+        joins[changed] = [ids.get(a + b) for a, b in pairwise(pieces[changed])]
+    return [row for piece in pieces if piece != _WORD_START and (row := ids.get(piece)) != none]
 
 
 def is_common(text: str) -> bool:

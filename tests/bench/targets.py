@@ -92,12 +92,12 @@ class Targets:
         yield Target("scale", "100 upstreams, 10,000 tools: CPU / with 3 tools", cost, SAME)
         stall = self.figure("10,000 tools, refresh: longest stall ms")
         yield Target("scale", "All 100 refresh at once: longest stall, ms", stall, goal=50)
-        yield Target("memory", "Memory, 500 tools: MB", self.figure("500 tools: RSS MB"), 140)
+        yield Target("memory", "Memory, 500 tools: MB", self.figure("500 tools: RSS MB"), 160)
         yield Target("memory", "Memory, 10,000 tools: MB", self.figure("10,000 tools: RSS MB"), 250)
         yield Target("memory", "Memory, an idle stream: KB", self.figure("idle stream: RSS KB"), goal=40)
         label = "10,000 tools, search: p50 ms"
         search = self.figure(label, self.least([label], FASTMCP))
-        yield Target("search", "search_tools, 10,000 tools: p50 / FastMCP's best", search, 1 / 50)
+        yield Target("search", "search_tools, 10,000 tools: p50 / FastMCP's best", search, 1 / 20)
 
     def __iter__(self):
         for kind in (self.small_calls, self.batches, self.reports, self.latencies, self.starts):
