@@ -1,6 +1,8 @@
 """Wires the parts together from a config, and starts, reloads and stops them."""
 
 import asyncio
+import errno
+import os
 import secrets
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 import structlog
 from aiohttp import web
 
+from gateway.access.holders import Holders, KeyHolders
 from gateway.access.identity import Gatekeeper
 from gateway.access.limits import Limiter
 from gateway.catalog.pins import Pins, pin_file, read_pins
@@ -19,6 +22,7 @@ from gateway.config.watch import Watch
 from gateway.protocol.caller import Identity, RequestContext
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import ResourceLinks
+from gateway.routing.restrictions import unmatched
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current, Runtime
 from gateway.routing.subscriptions import Listeners
@@ -31,7 +35,7 @@ from gateway.store.vault import Vault
 from gateway.tasks import Tasks
 from gateway.telemetry.activity import Activity
 from gateway.telemetry.logs import configure_logs, flush_logs
-from gateway.telemetry.redaction import hide
+from gateway.telemetry.redaction import hide, redact
 from gateway.upstreams.instance import Instance
 from gateway.upstreams.pool import Plan, Pool
 
@@ -44,6 +48,13 @@ log = structlog.get_logger()
 # Indexing waits this long after a change, so that it takes no time from the first calls, and is not
 # repeated for each of many upstreams.
 INDEX_DELAY = 0.5
+FIRST_RETRY, LAST_RETRY = 0.5, 30.0  # The pauses between attempts to read a config that could not be read.
+# The failures that say nothing about the file, and can pass without any change to it.
+_PASSING = [
+    os.strerror(each)
+    for each in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.ESTALE)
+]
+_OWN_FAILURE = "the gateway failed"
 
 
 class Gateway:
@@ -60,8 +71,10 @@ class Gateway:
             raise ConfigError(f"redis: {error}") from None
         self.vault = Vault(store, config.server.state_dir, config.server.encryption_key)
         self.pool = Pool(store, config.server.state_dir, self.vault, self._instance_changed)
-        self.activity = activity = Activity(self._upstreams_up)
-        self._current = current = Current(Runtime(config, self.pool, store, None))
+        self._current = current = Current(Runtime(config, self.pool, store, None, {}))
+        self.activity = activity = Activity(self._upstreams_up, self.gatekeeper.failures.counter)
+        self._holders = KeyHolders(store, config)
+        self.unmatched: list[str] = []  # The restrictions that match nothing.
         links = ResourceLinks(store)
         router = Router(current, Pipeline(current, links, Limiter(store), activity, self._tracer), activity)
         self._listeners = Listeners(current, links)
@@ -73,7 +86,7 @@ class Gateway:
         self.status_token = secrets.token_urlsafe(32)  # This machine's commands read the status with it.
         self._indexes_stale = asyncio.Event()
         self._tasks = Tasks()
-        self._swap_in(current.runtime, self.pool.plan(config, pins), pins)
+        self._swap_in(current.runtime, self.pool.plan(config, pins), pins, {})
 
     @property
     def runtime(self) -> Runtime:
@@ -95,30 +108,41 @@ class Gateway:
             for key, value in _fixed_at_start(config).items():
                 if value != _fixed_at_start(self.config)[key]:
                     raise ConfigError(f"`{key}` cannot change while the gateway runs; restart it")
+            if self.config.access and config.auth is None:
+                raise ConfigError("the file no longer has `auth`; to let everyone in, say `auth: none`")
             if pins == self._pins and await asyncio.to_thread(_changes_nothing, config, self.config):
-                self.rejected = None
+                self._note_rejection(None)
                 log.info("config.reloaded", changed=False)
                 return
-            runtime = Runtime(config, self.pool, self.store, self.runtime)
+            holders = await self._holders.under(config)
+            runtime = Runtime(config, self.pool, self.store, self.runtime, holders)
             plan = self.pool.plan(config, pins)
         except ConfigError as error:
-            self.rejected = str(error)
+            self._note_rejection(str(error))
             log.error("config.rejected", reason=str(error), serving="the previous config")
             return
         configure_logs(config.telemetry.log_level, config.telemetry.log_format)
         self.activity.rebind_log()
-        self._swap_in(runtime, plan, pins)
-        self.rejected = None
+        self._swap_in(runtime, plan, pins, holders)
+        self._note_rejection(None)
         log.info("config.reloaded")
         for kind, name, reason in config.origin.disabled:
             log.error("config.disabled", kind=kind, name=name, reason=reason)
+        await self._holders.save()
 
-    def _swap_in(self, runtime: Runtime, plan: Plan, pins: Pins | None) -> None:
+    def _note_rejection(self, reason: str | None) -> None:
+        self.rejected = reason and redact(reason)
+        self.activity.config_rejected.set(reason is not None)
+
+    def _swap_in(self, runtime: Runtime, plan: Plan, pins: Pins | None, holders: Holders) -> None:
         """Nothing here waits or can fail, so no request ever sees a mixture of two configs."""
         hide(runtime.config.secrets, lasting=True)
         self._current.replace(runtime)
         self.pool.adopt(plan)
+        for owner in self._holders.adopt(holders):
+            self.pool.end_caller(owner)
         self._pins = pins
+        self.activity.config_disabled.set(len(runtime.config.origin.disabled))
         self._dispatcher.stop_revoked_callers()
         self._listeners.refresh()
         self._indexes_stale.set()
@@ -135,9 +159,18 @@ class Gateway:
             await asyncio.sleep(INDEX_DELAY)
             self._indexes_stale.clear()
             try:
+                await self._report_unmatched()
                 await self.runtime.views.build_indexes()
             except Exception:  # The next change may mend it, and a search builds its own index anyway.
                 log.exception("index.failed")
+
+    async def _report_unmatched(self) -> None:
+        listings = [each.listing for each in self.pool.instances() if each.listing]
+        found = await asyncio.to_thread(unmatched, self.config, listings, with_grants=False)
+        reported, self.unmatched = set(self.unmatched), [each.message for each in found]
+        for message in self.unmatched:
+            if message not in reported:
+                log.warning("restriction.unmatched", reason=message)
 
     def _upstreams_up(self) -> dict[str, bool]:
         instances = self.pool.instances
@@ -147,14 +180,16 @@ class Gateway:
         from gateway.console import Observed, serve_console
 
         replica = f"{socket.gethostname()}/{self.store.bus.name}" if self.store.shared else None
-        observed = Observed(self.runtime, self.activity, self.rejected, replica, self.status_token)
+        observed = Observed(
+            self.runtime, self.activity, self.rejected, replica, self.status_token, self.unmatched
+        )
         return await serve_console(request, observed, self._identify_at_console)
 
     async def _identify_at_console(self, request: web.BaseRequest) -> Identity:
         authorization = request.headers.get("Authorization")
         if authorization is None and self.config.has_account_page and (routes := await self._routes()):
             return await routes.identify_browser(request)
-        return await self.gatekeeper.identify(authorization, "/console")
+        return await self.gatekeeper.identify(authorization, "/console", request.remote)
 
     async def _sign_in(self, request: web.BaseRequest) -> web.StreamResponse:
         routes = await self._routes()
@@ -173,15 +208,20 @@ class Gateway:
         return self._sign_in_routes
 
     async def follow(self, watch: Watch, load: Callable[[], Config]) -> None:
-        """Reload when the config or the pins change."""
+        """Reload when the config or the pins change, and keep trying if they could not be read."""
         watch.add(pin_file(self.config))
+        await self._holders.save()
+        retry_in: float | None = None
         while True:
-            await watch.change()
+            await watch.change(retry_in)
             try:
                 await self.reload(load)
-            except Exception:  # The next change may be the one that revokes a key.
-                self.rejected = "the gateway failed"
-                log.exception("config.rejected", reason=self.rejected)
+            except Exception:  # This edit may be the one that revokes a key.
+                self._note_rejection(_OWN_FAILURE)
+                log.exception("config.rejected", reason=_OWN_FAILURE)
+            reasons = " ".join([self.rejected or "", *(each.reason for each in self.config.origin.disabled)])
+            may_pass = any(words in reasons for words in (_OWN_FAILURE, *_PASSING))
+            retry_in = min(2 * retry_in if retry_in else FIRST_RETRY, LAST_RETRY) if may_pass else None
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:
@@ -225,6 +265,10 @@ class Gateway:
             await self._dispatcher.close()
 
     async def __aenter__(self) -> Self:
+        """Learn who holds each key, which may need Redis, before anyone is let in."""
+        if holders := await self._holders.under(config := self.config):
+            runtime = Runtime(config, self.pool, self.store, self.runtime, holders)
+            self._swap_in(runtime, self.pool.plan(config, self._pins), self._pins, holders)
         return self
 
     async def __aexit__(self, *exception: object) -> None:

@@ -1,12 +1,14 @@
 """The fixtures that every suite shares. `tests/support` has the mock upstream and the client."""
 
 import itertools
+import json
 from contextlib import AsyncExitStack
 
 import aiohttp
 import pytest
 import uvloop
 
+from gateway.telemetry import redaction
 from gateway.telemetry.logs import flush_logs
 from tests.support.client import LEGACY, MODERN
 from tests.support.mock import HttpMock
@@ -88,3 +90,27 @@ async def serve(tmp_path, upstream, http):
 
         yield start
         await http.close()
+
+
+@pytest.fixture(autouse=True)
+def own_secrets(monkeypatch):
+    """The secrets to hide belong to the process, so no test may leave its own behind."""
+    for name, empty in [("_lasting", set()), ("_temporary", {}), ("_known", ())]:
+        monkeypatch.setattr(redaction, name, empty)
+
+
+@pytest.fixture
+def logged(capfd):
+    """`logged()` is the text of the log since it was last asked."""
+
+    def read():
+        flush_logs()
+        return capfd.readouterr().err
+
+    return read
+
+
+@pytest.fixture
+def events(logged):
+    """`events(name)` are the new events of that name. Every line must be JSON."""
+    return lambda name: [each for each in map(json.loads, logged().splitlines()) if each["event"] == name]

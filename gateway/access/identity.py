@@ -1,17 +1,19 @@
 """From a request's credential to an identity, and from an identity to the route values it may use."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from gateway.access.attempts import FailedAttempts
+from gateway.access.holders import Holders, first_id
 from gateway.access.rules import Rules, flattened
 from gateway.access.sign_ins import AccessTokens, Person
 from gateway.config import Config
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings
+from gateway.config.keys import digest_of
 from gateway.protocol.caller import ANYONE, Identity, RequestContext
 from gateway.protocol.errors import Forbidden, Unauthorized
 from gateway.store.vault import Vault
@@ -26,25 +28,21 @@ def resource_url(config: Config, path: str) -> str:
     return config.server.base_url + path.rstrip("/")
 
 
-def _digest(key: str) -> bytes:
-    """Looking up a digest takes no longer for a nearly right key than for a wrong one."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
-
-
-def _key_identity(auth: AuthSettings, name: str) -> Identity:
+def _key_identity(auth: AuthSettings, name: str, holders: Holders) -> Identity:
     key = auth.keys[name]
     limits = key.limits or auth.limits
     return Identity(
-        id=f"key:{name}",
+        id=holders[name].id if name in holders else first_id(name),
         name=name,
         claims=key.claims,
         allow=() if key.metrics else key.allow,
         deny=key.deny,
+        read_only=key.read_only,
         admin=key.admin and not key.metrics,
         metrics_only=key.metrics,
         calls_per_minute=limits.calls_per_minute,
         concurrent_calls=limits.concurrent_calls,
-        key_digest=_digest(key.key),
+        key_digest=key.digest,
     )
 
 
@@ -60,13 +58,15 @@ def _issuer(previous: "Gatekeeper | None", url: str, jwks_url: str | None, ca_fi
 class Gatekeeper:
     """Knows the keys and the token rules of one config, and says who a request is from.
 
-    ``previous`` is the gatekeeper of the config before, which hands on the issuers' signing keys.
+    ``previous`` is the gatekeeper of the config before, which hands on the issuers' signing keys and the
+    count of failures.
     """
 
-    def __init__(self, config: Config, vault: Vault, previous: "Gatekeeper | None" = None) -> None:
+    def __init__(self, config: Config, vault: Vault, previous: "Gatekeeper | None", holders: Holders) -> None:
+        self.failures: FailedAttempts = previous.failures if previous else FailedAttempts()
         self._config, auth = config, config.access
         self.open = auth is None
-        identities = [_key_identity(auth, name) for name in auth.keys] if auth else []
+        identities = [_key_identity(auth, name, holders) for name in auth.keys] if auth else []
         self._keys = {identity.key_digest: identity for identity in identities}
         self._tokens: TokenVerifier | None = None
         self.issuers: dict[str, Issuer] = {}  # By the key in `auth` that names each.
@@ -74,33 +74,54 @@ class Gatekeeper:
             from gateway.access import tokens
 
             self.issuers["jwt"] = _issuer(previous, jwt.issuer, jwt.jwks_url, jwt.ca_file)
-            self._tokens = tokens.TokenVerifier(jwt, auth.limits, self.issuers["jwt"])
+            self._tokens = tokens.TokenVerifier(
+                jwt, Rules(jwt, auth.limits, auth.keys, signed_in=False), self.issuers["jwt"]
+            )
         self._login_app, self._login_rules = "", None
         if auth and (login := auth.provider) and login.issuer:
             self.issuers["login"] = _issuer(previous, login.issuer, None, login.ca_file)
-            self._login_app, self._login_rules = login.app, Rules(login, auth.limits, signed_in=True)
+            self._login_app, self._login_rules = (
+                login.app,
+                Rules(login, auth.limits, auth.keys, signed_in=True),
+            )
         self._own_tokens = AccessTokens(vault, self.identity_of) if auth and auth.login else None
 
-    async def identify(self, authorization: str | None, path: str) -> Identity:
-        """``path`` is the one that was asked for; a JWT must name it as its audience."""
+    async def identify(self, authorization: str | None, path: str, address: str | None = None) -> Identity:
+        """``path`` is the one that was asked for, which a JWT must name. ``address`` is for the log."""
         if self.open:
             return ANYONE
         scheme, _, token = (authorization or "").strip().partition(" ")
         if scheme.lower() != "bearer" or not (token := token.strip()):
             raise Unauthorized("Send a key or a token, as `Authorization: Bearer ...`.", presented=False)
-        if identity := self._keys.get(_digest(token)):
+        if identity := self._identity_with(token):
             return identity
-        if self._tokens and token.count(".") == 2:
-            return await self._tokens.verify(token, resource_url(self._config, path))
-        if self._own_tokens and token.count(".") == 4:
-            return await self._own_tokens.verify(token, path)
-        raise Unauthorized("The key is not known.")
+        try:
+            if self._tokens and token.count(".") == 2:
+                return await self._tokens.verify(token, resource_url(self._config, path))
+            if self._own_tokens and token.count(".") == 4:
+                return await self._own_tokens.verify(token, path)
+        except (Unauthorized, Forbidden) as error:
+            self.failures.rejected_token(str(error), address)
+            raise
+        return await self.identify_key(token, address)
 
-    async def identify_key(self, key: str) -> Identity:
-        """Check a key that a person has typed into the sign-in page. A token does not count there."""
-        if identity := self._keys.get(_digest(key)):
+    async def identify_key(self, key: str, address: str | None = None) -> Identity:
+        """Check a key, from a header or from the sign-in page. The refusal of a wrong one may be delayed."""
+        if identity := self._identity_with(key):
             return identity
-        raise Unauthorized("The key is not known.")
+        await self.failures.wrong_key(reason := "The key is not known.", address)
+        raise Unauthorized(reason)
+
+    def _identity_with(self, key: str) -> Identity | None:
+        """Looking up a digest takes no longer for a nearly right key than for a wrong one.
+
+        The config cannot tell that a hash stands for a short key, so the length is checked here.
+        """
+        return self._keys.get(digest_of(key))
+
+    def identity_named(self, key_name: str) -> Identity:
+        """For a command that has read the config, and so needs no key."""
+        return next(each for each in self._keys.values() if each.name == key_name)
 
     def identity_of(self, person: Person) -> Identity:
         """Return what someone who has signed in gets under this config."""

@@ -17,6 +17,7 @@ class Policy:
 
     def __init__(self, identity: Identity) -> None:
         self._allow, self._deny = identity.allow, identity.deny
+        self.read_only = identity.read_only
         self._open = "*" in identity.allow and not identity.deny
 
     def permits(self, names: Names) -> bool:

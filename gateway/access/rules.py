@@ -1,6 +1,6 @@
 """What the rules of ``auth.jwt`` or ``auth.login`` give to the claims of a person or a service."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,9 @@ from gateway.protocol.caller import Identity
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import Forbidden
 
+# It is put before a name from a token that would otherwise be taken for the name of a key.
+TOKEN_MARK = "jwt+"
+
 
 class Rules:
     """Turns verified claims into an identity, or refuses them.
@@ -17,12 +20,16 @@ class Rules:
     ``signed_in`` says that the claims come through ``auth.login``, where a client has no say in the scopes.
     """
 
-    def __init__(self, settings: ClaimRules, limits: Limits, *, signed_in: bool) -> None:
+    def __init__(
+        self, settings: ClaimRules, limits: Limits, key_names: Collection[str], *, signed_in: bool
+    ) -> None:
+        self._key_names = {name.casefold() for name in key_names}
         self._settings, self._limits, self._signed_in = settings, limits, signed_in
 
     def identity(self, claims: Mapping[str, Any], provider_token: str, expires_at: float | None) -> Identity:
         """``claims`` have been ``flattened``."""
         subject = Identity(f"jwt:{claims['iss']} {claims['sub']}", claims["sub"], claims, allow=())
+        self._check_complete(subject)
         eligible = [
             rule
             for rule in self._settings.rules
@@ -38,9 +45,10 @@ class Rules:
         limits = next((rule.limits for rule in rules if rule.limits), self._limits)
         return replace(
             subject,
-            name=next(filter(None, subject.claim(self._settings.name_claim)), subject.name),
+            name=self._name_of(subject),
             allow=tuple(glob for rule in rules for glob in rule.allow),
             deny=tuple(glob for rule in rules for glob in rule.deny),
+            read_only=any(rule.read_only for rule in rules),
             admin=any(rule.admin for rule in rules),
             calls_per_minute=limits.calls_per_minute,
             concurrent_calls=limits.concurrent_calls,
@@ -48,6 +56,33 @@ class Rules:
             signed_in=self._signed_in,
             provider_token=provider_token,
         )
+
+    def _check_complete(self, subject: Identity) -> None:
+        """Refuse a token if it says that a claim was left out on which a restriction depends.
+
+        Entra does that with ``groups`` when there are too many (OpenID Connect Core, 5.6.2).
+        """
+        left_out = set(subject.claim("_claim_names"))
+        if "true" in subject.claim("hasgroups"):
+            left_out.add("groups")
+        left_out -= subject.claims.keys()
+        for rule in self._settings.rules if left_out else ():
+            known = (pair for pair in rule.claims.items() if pair[0] not in left_out)
+            may_match = all(set(values) & set(subject.claim(name)) for name, values in known)
+            if rule.restricts and may_match and (needed := left_out & rule.claims.keys()):
+                raise Forbidden(
+                    f"The issuer left the [{min(needed)}] claim out of the token, and a restriction "
+                    "depends on it. Have it send only the groups assigned to this app, or use app roles."
+                )
+
+    def _name_of(self, subject: Identity) -> str:
+        """The name reaches upstreams and the audit log, so it must never be that of a key."""
+        name = next(filter(None, subject.claim(self._settings.name_claim)), subject.name)
+        if name.casefold().startswith(TOKEN_MARK):
+            name = TOKEN_MARK + name
+        while name.casefold() in self._key_names:
+            name = TOKEN_MARK + name
+        return name
 
 
 def _has_scope(subject: Identity, scope: str) -> bool:

@@ -13,7 +13,6 @@ from joserfc.jwt import ClaimsOption, JWTClaimsRegistry
 from gateway.access.issuer import ALGORITHMS, MALFORMED, REGISTRY, Issuer
 from gateway.access.rules import Rules, flattened
 from gateway.config.auth import JwtSettings
-from gateway.config.fields import Limits
 from gateway.protocol.caller import Identity
 from gateway.protocol.codec import Json, parse
 from gateway.protocol.errors import Forbidden, Unauthorized
@@ -26,9 +25,9 @@ _FAR_FUTURE = 2**40  # A JSON number can be too large for a float.
 class TokenVerifier:
     """Verifies the JWTs of ``auth.jwt``, and remembers the good ones so that a call checks no signature."""
 
-    def __init__(self, settings: JwtSettings, limits: Limits, issuer: Issuer) -> None:
+    def __init__(self, settings: JwtSettings, rules: Rules, issuer: Issuer) -> None:
         self._settings, self._issuer = settings, issuer
-        self._rules = Rules(settings, limits, signed_in=False)
+        self._rules = rules
         self._verified: dict[tuple[bytes, str], tuple[Identity, float]] = {}
 
     async def verify(self, token: str, resource: str) -> Identity:

@@ -11,7 +11,6 @@ from msgspec import Raw
 from gateway.catalog.names import Names, published_name
 from gateway.catalog.pins import ABOUT, UpstreamPins, difference
 from gateway.catalog.tools import Tool, shape_tool
-from gateway.config.fields import matcher
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, digest, parse, value_of
 from gateway.protocol.mending import mend_item
@@ -50,15 +49,6 @@ class RawListing:
     @property
     def lists(self) -> tuple[list[Raw], ...]:
         return self.tools, self.prompts, self.resources, self.templates, self.skills
-
-    def picks(self, globs: tuple[str, ...], name: str) -> bool:
-        """Whether a glob matches the tool's name, or a glob that starts with ``tag:`` one of its tags."""
-        if matcher(globs)(name):
-            return True
-        if not (tags := self.tags.get(name)):
-            return False
-        by_tag = tuple(glob.removeprefix("tag:").strip() for glob in globs if glob.startswith("tag:"))
-        return any(map(matcher(by_tag), tags))
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,7 @@ GROUPS = {
     },
     "Control access": {
         "login": "Sign in to an upstream.",
+        "key": "Add or remove a caller's key.",
         "pin": "Accept the current tool definitions.",
     },
 }

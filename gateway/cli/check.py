@@ -13,19 +13,18 @@ from gateway.app import Gateway
 from gateway.catalog.listing import Listing
 from gateway.catalog.names import MAX_LISTED_LENGTH
 from gateway.cli import options
+from gateway.cli.client import read_status
+from gateway.cli.discovery import find_running
 from gateway.cli.local import run, try_upstreams
-from gateway.cli.status import show_report
+from gateway.cli.status import config_problems, show_report
 from gateway.config import Config
 from gateway.config.document import read_config
-from gateway.config.fields import matcher
 from gateway.protocol.codec import Json, encode
+from gateway.routing.restrictions import unmatched
 from gateway.routing.status import upstream_status
 from gateway.sandbox.mechanisms import confinement_of
 from gateway.store import StoreError
 from gateway.telemetry.logs import configure_logs
-from gateway.telemetry.redaction import redact_json
-
-_GLOB_KEYS = ("include", "exclude", "expose", "confirm", "read_only_tools", "tools")
 
 
 def command(
@@ -42,7 +41,7 @@ def command(
     configure_logs("error", config.telemetry.log_format)
     report = run(check(config, key, options.route_values(params), whole=not names))
     if as_json:
-        print(redact_json(encode(report).decode()))
+        print(encode(report).decode())
     else:
         show_report(report)
     raise typer.Exit(int(not report["ok"]))
@@ -100,9 +99,11 @@ async def check(config: Config, key: str | None, values: dict[str, str], *, whol
             (problems if tool.pinned else warnings).append(
                 f"{listing.upstream}/{tool.name} is withheld: {tool.reason}"
             )
-        warnings += _warnings(config, listing)
-    if whole and len(listings) == len(config.upstreams) and not config.origin.disabled:
-        warnings += _idle_rules(config, listings)
+        warnings += _long_names(listing)
+    for each in unmatched(config, listings, with_rules=whole and not config.origin.disabled):
+        (problems if each.restricts else warnings).append(each.message)
+    if whole:
+        problems += await _of_running_gateway(config)
     return {
         "ok": not problems,
         "upstreams": upstreams,
@@ -129,37 +130,14 @@ async def _sign_in_problems(gateway: Gateway) -> list[str]:
     return problems
 
 
-def _warnings(config: Config, listing: Listing) -> Iterator[str]:
-    settings = config.upstreams[listing.upstream]
-    for key in _GLOB_KEYS:
-        for glob in getattr(settings, key) or ():
-            if key in ("include", "exclude"):
-                matches = any(listing.raw.picks((glob,), name) for name in listing.originals)
-            elif key == "tools":
-                matches = glob in listing.originals
-            else:
-                matches = any(map(matcher((glob,)), listing.originals))
-            if not matches and glob != "*":
-                yield f'{listing.upstream}: "{glob}" in `{key}` matches no tool'
+async def _of_running_gateway(config: Config) -> list[str]:
+    """The file may be right here and still not be in force, since that process has its own variables."""
+    if (running := await find_running(config)) is None or not running.status_token:
+        return []
+    return [f"The running gateway: {each}" for each in config_problems(await read_status(running))]
+
+
+def _long_names(listing: Listing) -> Iterator[str]:
     for tool in listing.tools:
         if tool.exposed and len(tool.name) > MAX_LISTED_LENGTH:
             yield f"{tool.name} is over {MAX_LISTED_LENGTH} characters; rename it, or clients may cut it"
-
-
-def _idle_rules(config: Config, listings: list[Listing]) -> Iterator[str]:
-    paths = [f"{listing.upstream}/{name}" for listing in listings for name in _names(listing)]
-    rules = {f"endpoints.{name}": (*each.include, *each.exclude) for name, each in config.endpoints.items()}
-    if config.access:
-        rules |= {f"auth.keys.{name}": (*each.allow, *each.deny) for name, each in config.access.keys.items()}
-        for key, section in config.access.rule_sections.items():
-            for index, rule in enumerate(section.rules):
-                rules[f"auth.{key}.rules.{index}"] = (*rule.allow, *rule.deny)
-    for where, globs in rules.items():
-        for glob in globs:
-            if glob != "*" and not any(map(matcher((glob,)), paths)):
-                yield f'{where}: "{glob}" matches nothing'
-
-
-def _names(listing: Listing) -> list[str]:
-    items = [*(prompt for _, prompt in listing.prompts), *listing.resources, *listing.templates]
-    return [*listing.originals, *(name for item in items for name in (item.original, item.label))]

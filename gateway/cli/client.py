@@ -16,6 +16,7 @@ from gateway.cli.discovery import Running, find_running
 from gateway.cli.local import run
 from gateway.config import Config
 from gateway.config.document import Location
+from gateway.config.keys import new_key
 from gateway.config.snippets import KEY_VARIABLE
 from gateway.network import open_session, trust
 from gateway.protocol import headers as mcp
@@ -61,6 +62,9 @@ class Target:
             options.pick_key_name(outline, key_name),
         )
         running, upstreams = run(find_running(outline)), outline.endpoints[name].upstreams
+        why_own = f"No gateway is running for {file}"
+        if running and not options.has_key(outline, key_name):
+            running, why_own = None, f"{KEY_VARIABLE} does not hold the key of {key_name}"
 
         def needs(entry: Location) -> bool:
             if entry[0] == "auth":
@@ -68,11 +72,11 @@ class Target:
             return not running and (entry[0] != "upstreams" or upstreams is None or entry[-1] in upstreams)
 
         config = options.load(file, needs=needs, disable_unset=True)
+        if key_name and not running and not options.has_key(config, key_name):
+            config = config.with_key(key_name, new_key())
         key = options.pick_key(config, key_name)
         if not running:
-            options.note(
-                f"No gateway is running for {file}, so this command starts its own, which ends with it."
-            )
+            options.note(f"{why_own}, so this command starts its own, which ends with it.")
             config = config.only(config.upstreams_of(config.endpoints[name]))
         if left_out := [each.name for each in config.origin.disabled]:
             options.note(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import uvloop
 from rich.console import Console
 
-from gateway.cli.options import fail, pick_key
+from gateway.cli.options import check_enabled, fail, pick_key_name
 from gateway.config import ConfigError
 from gateway.config.endpoint import unsafe_because
 from gateway.protocol.caller import ANYONE, Identity, RequestContext
@@ -31,11 +31,13 @@ def run(work: Coroutine[Any, Any, T]) -> T:
         fail(str(error))
 
 
-async def identity_of(gateway: "Gateway", key_name: str | None) -> Identity:
+def identity_of(gateway: "Gateway", key_name: str | None) -> Identity:
     """Who a command acts as. Whoever can read the config needs no key, unless they name one."""
     if key_name is None:
         return ANYONE
-    return await gateway.gatekeeper.identify(f"Bearer {pick_key(gateway.config, key_name)}", "")
+    pick_key_name(gateway.config, key_name)
+    check_enabled(gateway.config, key_name)
+    return gateway.gatekeeper.identity_named(key_name)
 
 
 async def try_upstreams(
@@ -49,7 +51,7 @@ async def try_upstreams(
             fail(f"The [{name}] route value belongs to no endpoint.")
         if reason := unsafe_because(value):
             fail(f"The [{name}] route value {reason}.")
-    context = RequestContext(await identity_of(gateway, key), "", values)
+    context = RequestContext(identity_of(gateway, key), "", values)
     for name, settings in config.upstreams.items():
         if missing := sorted(settings.route_params - values.keys()):
             untried[name] = "it needs " + " ".join(f"--param {param}=VALUE" for param in missing)

@@ -15,6 +15,7 @@ import typer
 from gateway.config import Config, ConfigError, load_config
 from gateway.config.endpoint import unsafe_because
 from gateway.config.fields import web_url
+from gateway.config.keys import digest_of
 from gateway.config.load import ADMIN_KEY_NAME
 from gateway.config.snippets import KEY_VARIABLE
 from gateway.telemetry.redaction import hide, redact
@@ -41,12 +42,12 @@ GatewayUrl = Annotated[
 
 
 def printable(text: str) -> str:
-    """Text from a peer or a file, which must not show a secret or drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in redact(text))
+    """Text from a peer or a file, which must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
 
 
 def fail(message: str) -> NoReturn:
-    note(message)
+    note(redact(message))
     raise typer.Exit(1)
 
 
@@ -149,7 +150,21 @@ def pick_key(config: Config, name: str | None) -> str | None:
     """The bearer token of ``pick_key_name``, or else the one that the person's own clients use."""
     if (name := pick_key_name(config, name)) is None or not config.access:
         return os.environ.get(KEY_VARIABLE) if config.access else None
+    check_enabled(config, name)
+    if not has_key(config, name):
+        fail(f"The config holds only the hash of {name}'s key; set {KEY_VARIABLE} to that key.")
+    settings = config.access.keys[name]
+    return os.environ[KEY_VARIABLE] if settings.is_hash else settings.key
+
+
+def check_enabled(config: Config, key_name: str) -> None:
     for kind, disabled, reason in config.origin.disabled:
-        if (kind, disabled) == ("key", name):
+        if (kind, disabled) == ("key", key_name):
             fail(reason)
-    return config.access.keys[name].key
+
+
+def has_key(config: Config, name: str | None) -> bool:
+    """False if the config holds only this key's hash, and the environment does not hold the key."""
+    if not (config.access and name and (settings := config.access.keys[name]).is_hash):
+        return True
+    return settings.digest == digest_of(os.environ.get(KEY_VARIABLE, ""))

@@ -146,7 +146,7 @@ async def _on_http(listening: socket.socket, gateway: Gateway, stop: asyncio.Eve
 async def _on_stdio(
     endpoint: str, key: str | None, values: dict[str, str], gateway: Gateway, stop: asyncio.Event
 ) -> None:
-    context = RequestContext(await identity_of(gateway, key), endpoint, values)
+    context = RequestContext(identity_of(gateway, key), endpoint, values)
     if not gateway.gatekeeper.renew(context):
         options.fail(f"The key [{key}] may not use this endpoint with these route values.")
     async with gateway.serving_stdio(context) as front:

@@ -45,7 +45,8 @@ def command(
             f"{each['name']}: {len(each['withheld'])} withheld; `toolway check` lists them"
             for each in status["upstreams"]
             if each["withheld"]
-        ],
+        ]
+        + status.get("config", {}).get("unmatched", []),
     }
     if as_json:
         print(encode(report).decode())
@@ -74,14 +75,20 @@ def _find(path: Path) -> Running:
     return running
 
 
-def _problems(status: Json) -> list[str]:
+def config_problems(status: Json) -> list[str]:
     config = status.get("config", {})
     problems = [each["reason"] for each in config.get("disabled", ())]
     if config.get("rejected"):
         problems.append(
             f"The last edit was rejected, and the previous config still serves: {config['rejected']}"
         )
-    return problems + [f"{each['name']}: {each['error']}" for each in status["upstreams"] if each["error"]]
+    return problems
+
+
+def _problems(status: Json) -> list[str]:
+    return config_problems(status) + [
+        f"{each['name']}: {each['error']}" for each in status["upstreams"] if each["error"]
+    ]
 
 
 def _summary(gateway: Running, status: Json) -> str:

@@ -5,12 +5,16 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gateway.config.fields import Limits, LocalPath, Settings, Strings, WebUrl, switched
+from gateway.config.fields import Globs, Limits, LocalPath, Settings, Strings, WebUrl, switched
+from gateway.config.keys import HASH_PREFIX, digest_in, digest_of
 from gateway.config.oauth import Params, Scopes
 
 
 class Grant(Settings):
-    deny: Strings = Field((), description="Globs on `upstream/name` to refuse; they win over `allow`.")
+    """What a key or a rule gives its callers."""
+
+    deny: Globs = Field((), description="Globs on `upstream/name` to refuse; they win over `allow`.")
+    read_only: bool = Field(False, description="Offer read-only tools alone, on every endpoint.")
     admin: bool = Field(False, description="May open the console and read the metrics.")
     limits: Limits | None = Field(None, description="Replaces `auth.limits`.")
 
@@ -24,8 +28,10 @@ class Grant(Settings):
 
 
 class KeySettings(Grant):
-    key: str = Field(description="The bearer token.")
-    allow: Strings = Field(("*",), description="Globs on `upstream/name` to allow.")
+    """One caller who is known by a key."""
+
+    key: str = Field(description="The bearer token, or `sha256:` and its hash in hex.")
+    allow: Globs = Field(("*",), description="Globs on `upstream/name` to allow.")
     claims: dict[str, Strings] = Field({}, description="Values for route parameters and `${caller.CLAIM}`.")
     metrics: bool = Field(False, description="Reads `/metrics` and nothing else.")
 
@@ -36,13 +42,35 @@ class KeySettings(Grant):
             raise ValueError("the key is empty")
         if not (key.isascii() and key.isprintable()):
             raise ValueError("a key is printable ASCII, since it travels in a header")
+        if key.lower().startswith(HASH_PREFIX) and not digest_in(key):
+            raise ValueError(f"expected {HASH_PREFIX} and 64 hexadecimal digits")
         return key
+
+    @property
+    def is_hash(self) -> bool:
+        return digest_in(self.key) is not None
+
+    @property
+    def digest(self) -> bytes:
+        return digest_in(self.key) or digest_of(self.key)
 
 
 class JwtRule(Grant):
     scope: str | None = Field(None, description="Applies to tokens with this scope.")
     claims: dict[str, Strings] = Field({}, description="Applies to tokens with one of each claim's values.")
-    allow: Strings = Field((), description="Globs on `upstream/name` to allow.")
+    allow: Globs = Field((), description="Globs on `upstream/name` to allow.")
+
+    @field_validator("claims", mode="before")
+    @classmethod
+    def _no_comma_lists(cls, claims: Any) -> Any:
+        for value in claims.values() if isinstance(claims, dict) else ():
+            if isinstance(value, str) and ", " in value:
+                raise ValueError('write several values as a list, [a, b], and one with a comma as ["a, b"]')
+        return claims
+
+    @property
+    def restricts(self) -> bool:
+        return bool(self.deny or self.read_only or self.limits)
 
     @field_validator("scope")
     @classmethod
@@ -142,8 +170,8 @@ class AuthSettings(Settings):
             raise ValueError("`login: true` signs people in with their keys, so give `keys`, or a provider")
         if not (self.keys or self.jwt or self.login):
             raise ValueError("give `keys`, `login` or `jwt`, or say `auth: none`")
-        owners: dict[str, str] = {}
+        owners: dict[bytes, str] = {}
         for name, settings in self.keys.items():
-            if (owner := owners.setdefault(settings.key, name)) != name:
+            if (owner := owners.setdefault(settings.digest, name)) != name:
                 raise ValueError(f"the keys of {owner} and {name} are the same; give each caller their own")
         return self

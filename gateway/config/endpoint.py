@@ -14,7 +14,7 @@ from pydantic import (
     field_validator,
 )
 
-from gateway.config.fields import Duration, Settings, Strings, beside_config
+from gateway.config.fields import Duration, Globs, Settings, Strings, beside_config
 
 MIN_OUTPUT_BYTES = 256
 MAX_VALUE_LENGTH = 256
@@ -81,8 +81,8 @@ class EndpointSettings(Settings):
     upstreams: Strings | None = Field(
         None, description="By default, all whose route values the path supplies."
     )
-    include: Strings = Field(("*",), description="Globs on `upstream/name` of the tools to keep.")
-    exclude: Strings = Field((), description="Globs on `upstream/name` of the tools to leave out.")
+    include: Globs = Field(("*",), description="Globs on `upstream/name` of the tools to keep.")
+    exclude: Globs = Field((), description="Globs on `upstream/name` of the tools to leave out.")
     read_only: bool = Field(False, description="Offer read-only tools alone.")
     open_params: Strings = Field((), description="Route parameters that need no matching claim.")
     tool_search: ToolSearchSettings = Field(ToolSearchSettings(), description="Overrides the top-level keys.")

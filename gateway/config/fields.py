@@ -78,10 +78,20 @@ def _name(name: str) -> str:
     return name
 
 
+def _globs(globs: tuple[str, ...]) -> tuple[str, ...]:
+    """Several globs in one string would match nothing, and so restrict nothing. A URI may hold a comma."""
+    globs = tuple(glob.strip() for glob in globs)
+    for glob in globs:
+        if re.search(r"\n|,\s|,$" if "://" in glob else r"[\n,]", glob):
+            raise ValueError("write several globs as a list, such as [a, b]; `?` matches a comma in a name")
+    return globs
+
+
 _STRINGS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 
 Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
 Strings = Annotated[tuple[str, ...], BeforeValidator(_as_list), WithJsonSchema(_STRINGS)]
+Globs = Annotated[Strings, AfterValidator(_globs)]
 AsTyped = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean", "null"]})]
 LocalPath = Annotated[Path, AfterValidator(beside_config)]
 WebUrl = Annotated[str, AfterValidator(web_url)]

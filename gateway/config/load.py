@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from secrets import token_urlsafe
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -13,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from gateway.config import rules
 from gateway.config.document import ConfigError, Document, Location, is_false, map_strings, read_config
+from gateway.config.keys import new_key
 from gateway.config.models import Config, Disabled, Origin
 from gateway.config.sources import Sources
 from gateway.config.variables import NoValue, expand
@@ -103,6 +103,11 @@ def _expanded(
             return expand(text, sources.value)
         except ValueError as error:
             for message in error.args:
+                if location[:2] == (
+                    "auth",
+                    "keys",
+                ):  # A default would be a key, whatever the variable's name.
+                    message = message.partition(", or give a default")[0]
                 if disable_unset and entry and len(entry) > 1 and isinstance(error, NoValue):
                     reasons.setdefault(entry, document.describe(location, message))
                 else:
@@ -142,7 +147,7 @@ def _leave_out(data: dict[str, Any], entry: Location) -> None:
             # Removing the last key would leave no `auth`, so the name keeps a key that nobody knows.
             keys = data["auth"]["keys"]
             metrics = isinstance(keys[name], dict) and keys[name].get("metrics")
-            keys[name] = {"key": token_urlsafe(32), "allow": [], "metrics": metrics or False}
+            keys[name] = {"key": new_key(), "allow": [], "metrics": metrics or False}
         case (str(section),):
             del data[section]
 

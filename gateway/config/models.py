@@ -23,7 +23,7 @@ from gateway.config.fields import (
     Strings,
     WebUrl,
 )
-from gateway.config.secrets import ordinary_values_of, secrets_of
+from gateway.config.secrets import secrets_of
 from gateway.config.upstream import UpstreamSettings
 
 
@@ -168,6 +168,9 @@ class Config(Settings):
         {}, description="The programs that print `${secret:NAME}`, each with its arguments."
     )
     saved_results: SavedResultSettings = Field(SavedResultSettings(), description="Results that did not fit.")
+    confirm_destructive: bool = Field(
+        True, description="Ask the user before a destructive catalog tool runs."
+    )
     questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
 
@@ -187,13 +190,8 @@ class Config(Settings):
 
     @cached_property
     def secrets(self) -> frozenset[str]:
-        """The values that no log, page or error may show."""
+        """The values to hide in upstreams' failures and notifications, and in logs."""
         return secrets_of(self, self.origin.variables)
-
-    @cached_property
-    def ordinary_values(self) -> frozenset[str]:
-        """Those of ``secrets`` that are hidden only as a precaution, and stay in a caller's errors."""
-        return ordinary_values_of(self, self.origin.variables)
 
     @cached_property
     def access(self) -> AuthSettings | None:
@@ -216,6 +214,14 @@ class Config(Settings):
         """The same config without its other upstreams, for a command that has no use for them."""
         kept = {name: each for name, each in self.upstreams.items() if name in upstreams}
         return self.model_copy(update={"upstreams": kept})
+
+    def with_key(self, name: str, key: str) -> "Config":
+        """A copy in which this caller has another key, for a command's own gateway."""
+        assert self.access
+        keys = self.access.keys | {name: self.access.keys[name].model_copy(update={"key": key})}
+        copy = self.model_copy(update={"auth": self.access.model_copy(update={"keys": keys})})
+        copy.__dict__.pop("access", None)
+        return copy
 
     def prefix_of(self, upstream: str) -> str:
         prefix = self.upstreams[upstream].prefix

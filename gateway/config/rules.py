@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Collection, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from yarl import URL
 
@@ -115,12 +116,24 @@ def _endpoint_conflicts(config: Config, written: Collection[str]) -> Problems:
         yield from _stray_globs((*here, "exclude"), endpoint.exclude, written)
 
 
+def _strangers(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield each setting that lets in someone who is not on this machine, and who that is."""
+    server = config.server
+    if not is_loopback(server.host):
+        yield "host", f"anyone who can reach {server.host}"
+    elif server.public_url and not is_loopback(urlsplit(server.public_url).hostname or ""):
+        yield "public_url", "anyone who can reach this URL"
+    elif not all(map(is_loopback, server.allowed_hosts)):
+        yield "allowed_hosts", "anyone who can reach these hosts"
+    elif {"*", "null"} & set(server.allowed_origins):
+        yield "allowed_origins", "any web page"
+
+
 def _auth_conflicts(config: Config, written: Collection[str]) -> Problems:
-    if config.auth is None and not is_loopback(config.server.host):
+    for setting, who in _strangers(config) if config.auth is None else ():
         yield (
-            ("server", "host"),
-            f"anyone who can reach {config.server.host} could run your tools; "
-            "set TOOLWAY_KEY, add `auth.keys`, or say `auth: none`",
+            ("server", setting),
+            f"{who} could run your tools; set TOOLWAY_KEY, add `auth.keys`, or say `auth: none`",
         )
     if not config.access:
         return

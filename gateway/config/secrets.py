@@ -14,12 +14,13 @@ if TYPE_CHECKING:
 # Hiding anything shorter would blank out ordinary words and numbers.
 _SHORTEST = 6
 _SECRET_NAME = re.compile(
-    r"key(?!board|cloak|word)|token|secret|(?<!by)pass(?!ive|through)|.pwd|credential|auth(?!or(?!iz))"
-    r"|cookie|signature|dsn|(?<![a-z])(pat|sig)(?![a-z])",
+    r"key(?!board|cloak|word)|token|secret|(?<!by)pass(?!ive|through)|pwd|credential|auth(?!or(?!iz))"
+    r"|cookie|signature|dsn|(?<![a-z])(pat|sig|pw)(?![a-z])",
     re.I,
 )
 _NAME_ABOUT_A_SECRET = re.compile(
-    r"^--(no|use|enable|disable)-|max.?tokens|[_-](mode|type|method|file|path|dir|ur[il]|port)$", re.I
+    r"^(old)?pwd$(?<=(?-i:PWD))|^--(no|use|enable|disable)-|max.?tokens|[_-](mode|type|method|file|path|dir|ur[il]|port)$",
+    re.I,
 )
 _PLACE_NAME = re.compile(
     r"^PWD$|(^|_)(HOME|USER|PATH|DIR|FOLDER|ROOT|FILE|HOST|PORT|LEVEL|TZ|TIMEZONE)$", re.I
@@ -27,8 +28,6 @@ _PLACE_NAME = re.compile(
 _PLAIN_HEADER = re.compile(r"accept(-.*)?|content-type|user-agent|.*-version|x-mcp-(toolsets|readonly)", re.I)
 _PLAIN_VALUE = re.compile(r"true|false|[~.]?/[\w./ -]+\.[a-z]{2,5}", re.I)
 _PATH = re.compile(r"(~|\.{1,2}|[A-Za-z]:)[/\\]|/[a-zA-Z]{1,12}/")
-_PLAIN_WORD = r"(?:[A-Z]?[a-z]{1,15}(?:[A-Z][a-z]{2,15})*|[A-Z]{1,8})\d{0,2}|\d{1,5}"
-_PLAIN_WORDS = re.compile(rf"(?:(?>{_PLAIN_WORD})(?:[ ,./:=_@-]++|$))++")
 
 _PAIR_FLAGS = {"--header": ":", "-H": ":", "--env": "=", "-e": "="}
 _SCHEME = r"(?:(?:bearer|basic|token) +)?"
@@ -39,6 +38,7 @@ _NAMED_VALUES = [
     for pattern in (
         rf"^(?P<name>--[\w.-]++)={_SCHEME}(?P<value>.+)",
         rf"""{_NAME}(?:=|\\?["']\s*:\s*| )\\?(?P<quote>["']){_SCHEME}(?P<value>.*?)\\?(?P=quote)""",
+        r"""(?:^|;)\s*+(?P<name>pwd|password)\s*+=\s*+(?P<brace>\{)?(?P<value>(?(brace)[^}]++|[^;"'\s][^;]*+))""",
         rf"""{_NAME}=(?P<value>[^\s&;"'=][^\s&;"']*)""",
         r"""(?<!\S)(?P<name>--[\w-]++) +(?P<value>[^\s"'-]\S*)""",
         rf"""(?:^|(?<=["']))(?P<name>[\w-]++): +{_SCHEME}(?P<value>[^"']+)""",
@@ -48,7 +48,7 @@ _SECRET_BY_PLACE = {
     "password": re.compile(r"://[^\s:/@\[]*+:(?!\d+[/?])([^\s/]{1,4096}|(?:(?!://)[^\s@])++)@"),
     "token": re.compile(r"""\bBearer +([^\s"'\\]+)"""),
 }
-_LOGIN = re.compile(r"https?://([^/?#:]*):?([^/?#]*)@", re.I)
+_LOGIN = re.compile(r"https?://([^/?#:\s]*):?([^/?#\s]*)@", re.I)
 _WORD = re.compile(r"(?<![\w.~+%@-])(?<!sha256:)[\w.~+%-]{16,}+=*", re.ASCII)
 _TOKEN = re.compile(
     r"^(gh[opsur]_|github_pat_|glpat-|xox[a-z]-|[sr]k[-_]|AKIA|AIza|eyJ)"
@@ -82,7 +82,11 @@ def in_value(name: str, text: str) -> Iterator[Found]:
         yield Found(*whole.span(1), name)
     for pattern in _NAMED_VALUES:
         for match in pattern.finditer(text):
-            if match["value"] and looks_secret(match["name"]) and not _PLAIN_VALUE.fullmatch(match["value"]):
+            if (
+                match["value"]
+                and looks_secret(match["name"].lower())
+                and not _PLAIN_VALUE.fullmatch(match["value"])
+            ):
                 yield Found(*match.span("value"), match["name"])
     for kind, pattern in _SECRET_BY_PLACE.items():
         yield from (Found(*match.span(1), kind) for match in pattern.finditer(text))
@@ -106,23 +110,33 @@ def flagged(args: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def secrets_of(config: "Config", variables: Mapping[str, str]) -> frozenset[str]:
+    """Every value from outside the file is a secret, and so is every credential that is written in it."""
     from_environment = [value for name, value in variables.items() if not _PLACE_NAME.search(name)]
+    # An upstream may quote only a part, such as the password of a connection string.
+    from_environment += [part for text in variables.values() for part in _parts(text, in_value("", text))]
     found = [*from_environment, *_written_secrets(config), *_sent_values(config)]
     values = {form.strip() for value in found for form in (value, unquote(value)) if not blanks(form)}
     # An OAuth client id is no secret, and a server's "sign in first" error has it in a link.
     env = (pair for upstream in config.upstreams.values() for pair in upstream.env.items())
     client_ids = (value for name, value in env if name.upper().endswith("CLIENT_ID"))
-    public = (config.server.host, config.server.public_url, *config.upstreams, *client_ids)
+    public = (
+        "localhost",
+        "127.0.0.1",
+        config.server.host,
+        config.server.public_url,
+        *config.upstreams,
+        *client_ids,
+    )
     return frozenset(value for value in values if len(value) >= _SHORTEST and value not in public)
 
 
-def ordinary_values_of(config: "Config", variables: Mapping[str, str]) -> frozenset[str]:
-    """The hidden values that read as a path or as plain words, and that nothing names as a secret."""
-    named = [part for name, text in variables.items() for part in _parts(text, in_value(name, text))]
-    certain = {form.strip() for each in (*named, *_written_secrets(config)) for form in (each, unquote(each))}
-    return frozenset(
-        each for each in config.secrets - certain if _PATH.match(each) or _PLAIN_WORDS.fullmatch(each)
-    )
+def logins_in(text: str) -> Iterator[str]:
+    """The passwords of the URLs in a text, and their user names if they have none, as they may be sent."""
+    for login in _LOGIN.finditer(text):
+        if len(secret := login[2] or login[1]) >= _SHORTEST:
+            yield from (secret, unquote(secret))
+        # As `Authorization: Basic` sends it.
+        yield base64.b64encode(unquote(f"{login[1]}:{login[2]}").encode("latin-1", "replace")).decode()
 
 
 def _written_secrets(config: "Config") -> Iterator[str]:
@@ -139,8 +153,7 @@ def _written_secrets(config: "Config") -> Iterator[str]:
             yield upstream.oauth.client_secret
     for url in _urls(config):
         yield from _parts(url, in_value("", url))
-        if login := _LOGIN.match(url):  # As `Authorization: Basic` sends it.
-            yield base64.b64encode(unquote(f"{login[1]}:{login[2]}").encode("latin-1", "replace")).decode()
+        yield from logins_in(url)
 
 
 def _sent_values(config: "Config") -> Iterator[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.document import NO_BREAK_SPACE, ConfigError
+from gateway.config.secrets import looks_secret
 from gateway.config.variables import NoValue, Unreadable, expand
 
 ENV_FILE = ".env"
@@ -49,7 +50,9 @@ class Sources:
             return self._secret(name)
         if not (value := self.variable(name)):
             state = "is not set" if value is None else "is empty"
-            raise NoValue(f"the variable {name} {state}; set it, or give a default: ${{{name}:-default}}")
+            # Whatever is suggested for a secret becomes somebody's password.
+            advice = "" if looks_secret(name) else f", or give a default: ${{{name}:-default}}"
+            raise NoValue(f"the variable {name} {state}; set it{advice}")
         self.used[name] = value
         return value
 

@@ -19,6 +19,7 @@ from pydantic import (
 from gateway.config.fields import (
     AsTyped,
     Duration,
+    Globs,
     Limits,
     LocalPath,
     Name,
@@ -125,11 +126,11 @@ class ListingSettings(Settings):
 
     description: str = Field("", description="What the model is told that this server offers.")
     prefix: Name | Literal[""] | None = Field(None, description="Put before its tools' and prompts' names.")
-    include: Strings = Field(("*",), description="Globs of the tools to keep; `tag:GLOB` picks by tag.")
-    exclude: Strings = Field((), description="Globs of the tools to leave out.")
-    expose: Strings = Field((), description="Globs of the tools to list directly.")
-    confirm: Strings = Field((), description="Globs of the tools that ask the user first.")
-    read_only_tools: Strings | None = Field(None, description="Globs of the tools that change nothing.")
+    include: Globs = Field(("*",), description="Globs of the tools to keep; `tag:GLOB` picks by tag.")
+    exclude: Globs = Field((), description="Globs of the tools to leave out.")
+    expose: Globs = Field((), description="Globs of the tools to list directly.")
+    confirm: Globs = Field((), description="Globs of the tools that ask the user first.")
+    read_only_tools: Globs | None = Field(None, description="Globs of the tools that change nothing.")
     tools: dict[str, ToolOverride] = Field({}, description="New names and descriptions, by original name.")
     check_arguments: bool = Field(True, description="Check a batch's arguments against the input schema.")
 
@@ -148,6 +149,7 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     forward_headers: Annotated[Strings, AfterValidator(_forwardable)] = Field(
         (), description="Headers to copy from the caller's request."
     )
+    confirm_destructive: bool | None = Field(None, description="Replaces the top-level setting.")
     limits: Limits = Field(Limits(), description="Limits on all callers together.")
     isolation: Literal["caller", "shared"] = Field("caller", description="Who shares a process or session.")
     lazy: bool = Field(False, description="Stop it when idle; its tools stay searchable.")
@@ -273,6 +275,10 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     def is_personal(self) -> bool:
         """Whether it acts with each caller's own credentials."""
         return self.needs_setup or bool(self.oauth and self.oauth.exchanges)
+
+    @cached_property
+    def blanks_in_args(self) -> frozenset[str]:
+        return frozenset(name for text in self.args for name in blanks(text))
 
     @cached_property
     def route_params(self) -> frozenset[str]:

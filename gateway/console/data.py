@@ -35,6 +35,7 @@ class Observed:
     rejected: str | None  # Why the config file's last edit is not in force.
     replica: str | None  # Which one this is, if there may be others.
     status_token: str
+    unmatched: list[str]  # The restrictions that match nothing.
 
 
 class BadQuery(Exception):
@@ -55,6 +56,7 @@ async def status(observed: Observed, query: Query) -> Json:
         "replica": observed.replica,
         "config": {
             "rejected": observed.rejected,
+            "unmatched": observed.unmatched,
             "disabled": [each._asdict() for each in config.origin.disabled],
         },
         "endpoints": {name: each.path for name, each in config.endpoints.items()},

@@ -10,7 +10,6 @@ from gateway.console import data
 from gateway.protocol.caller import Identity
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import Forbidden
-from gateway.telemetry.redaction import redact_json
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -74,5 +73,5 @@ async def _respond(request: web.BaseRequest, observed: data.Observed, identify: 
 
 
 def _json(body: object, status: int = 200) -> web.Response:
-    text = redact_json(encode(body).decode())
+    text = encode(body).decode()
     return web.Response(text=text, status=status, content_type="application/json")

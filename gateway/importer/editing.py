@@ -8,6 +8,7 @@ import shutil
 import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gateway.config.document import ConfigError, read_config
 from gateway.config.load import load_config
 from gateway.store.files import replacing
 
+_KEYS = ("auth", "keys")
 _Splice = tuple[int, int, str]  # The start and end of the text to replace, and what takes its place.
 
 
@@ -77,7 +79,9 @@ class ConfigFile:
 
     def problems_after(self, changes: dict[str, Any]) -> str:
         """Why the changed file would not load, if the present one does. No secret is read."""
-        changed = self.with_upstreams(changes)
+        return self._new_problems(self.with_upstreams(changes))
+
+    def _new_problems(self, changed: bytes) -> str:
         try:
             load_config(self.path, content=self.saved, needs=lambda _: False)
         except ConfigError:
@@ -89,14 +93,66 @@ class ConfigFile:
         return ""
 
     def change_upstreams(self, changes: dict[str, Any]) -> None:
+        self._write(self.with_upstreams(changes))
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        auth = self.data.get("auth")
+        return keys if isinstance(auth, dict) and isinstance(keys := auth.get("keys"), dict) else {}
+
+    def add_key(self, name: str, settings: dict[str, Any] | str) -> None:
+        expected = self.keys | yaml.load(_dump({name: settings}, flow=False), yaml.BaseLoader)
+        self._change_keys(lambda: with_entries(self.saved, _KEYS, {name: settings}), expected)
+
+    def replace_key(self, name: str, key: str) -> None:
+        """Change only the key itself, so that the caller's other settings keep their comments."""
+        bare = not isinstance(self.keys[name], dict)
+        expected = self.keys | {name: key if bare else self.keys[name] | {"key": key}}
+        location = (*_KEYS, name) if bare else (*_KEYS, name, "key")
+        self._change_keys(lambda: _spliced(self.saved, partial(_replacement, location, key)), expected)
+
+    def remove_key(self, name: str) -> None:
+        expected = {other: settings for other, settings in self.keys.items() if other != name}
+        if expected or self.data["auth"].keys() & {"jwt", "login"}:
+            self._change_keys(
+                lambda: without_entry(self.saved, (*_KEYS, name) if expected else _KEYS), expected
+            )
+            return
+        raise ConfigError(
+            f"{name} has the only key, and without one nobody could connect. Add another first, or end this "
+            f"one with `toolway key add {name} --rotate`."
+        )
+
+    def _change_keys(self, edit: Callable[[], bytes], expected: dict[str, Any]) -> None:
+        """Write the edited file if it has these keys, says all else as before, and still loads."""
+        content = None
+        with suppress(ConfigError, KeyError, yaml.YAMLError):
+            edited = edit()
+            if _keys_and_the_rest(_read(self.path, edited)) == (expected, _keys_and_the_rest(self.data)[1]):
+                content = edited
+        if content is None:
+            raise ConfigError(
+                f"{self.path}: cannot change its keys without changing what else it says; write `auth:` as a "
+                "plain block without anchors, or edit it by hand"
+            )
+        if problems := self._new_problems(content):
+            raise ConfigError(f"{self.path} was not changed, because it would no longer load:\n{problems}")
+        self._write(content)
+
+    def _write(self, content: bytes) -> None:
         def check(_: Path) -> None:
             if self.path.exists() and self.path.read_bytes() != self.saved:
                 raise ConfigError(f"{self.path}: it was changed meanwhile; run the command again")
 
         try:
-            replace_file(self.path, self.with_upstreams(changes), check)
+            replace_file(self.path, content, check)
         except OSError as error:
             raise ConfigError(f"{self.path}: {error.strerror}") from None
+
+
+def _keys_and_the_rest(data: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    auth = dict(data["auth"]) if isinstance(data.get("auth"), dict) else {}
+    return auth.pop("keys", None) or {}, data | {"auth": auth}
 
 
 def _read(path: Path, content: bytes | None = None) -> dict[str, Any]:
@@ -184,6 +240,15 @@ def _removal(text: str, parent: yaml.Node | None, location: Sequence[str]) -> _S
         return start, min(limit, parent.end_mark.index - 1), ""
     end = _end_of_block(text, start, limit, key.start_mark.column + 1)
     return start - key.start_mark.column, end, ""
+
+
+def _replacement(location: Sequence[str], value: str, text: str, node: yaml.Node | None) -> _Splice:
+    for name in location:
+        if not (pair := _pair(node, name)):
+            raise KeyError(name)
+        node = pair[1]
+    assert node
+    return node.start_mark.index, node.end_mark.index, f'"{value}"'
 
 
 def _next_key(mapping: yaml.MappingNode, key: yaml.Node) -> int:

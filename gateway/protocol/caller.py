@@ -19,6 +19,7 @@ class Identity:
     claims: Mapping[str, Any] = field(default_factory=dict)
     allow: tuple[str, ...] = ("*",)
     deny: tuple[str, ...] = ()
+    read_only: bool = False
     admin: bool = False
     metrics_only: bool = False
     calls_per_minute: int | None = None

@@ -52,7 +52,7 @@ def listed_tools(view: View, version: str) -> list[Json]:
     """Return the exposed tools and the meta-tools, as a client of this revision sees them."""
     tools = [adapt_tool(_with_published_app(view, tool), version) for tool in view.catalog.exposed]
     if view.has_meta_tools:
-        tools += meta_tools(view.searched, view.settings, view.endpoint.read_only)
+        tools += meta_tools(view.searched, view.settings, view.read_only)
     return tools
 
 

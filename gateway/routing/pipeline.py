@@ -6,24 +6,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from msgspec import Raw
-
 from gateway.access.limits import Limiter
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS
 from gateway.catalog.tools import Tool
 from gateway.protocol import errors
-from gateway.protocol.codec import encode, parse
 from gateway.protocol.errors import CannotAsk, NotConnected, Refused, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
 from gateway.routing import lookup, steps
 from gateway.routing.call import COMPLETION, PROMPT, TOOL, Call, Step, Target, Wait
+from gateway.routing.confirm import Confirm, ConfirmDestructive
 from gateway.routing.connecting import Connect
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.runtime import Current
 from gateway.tasks import all_of
 from gateway.telemetry.activity import Activity, Outcome
-from gateway.telemetry.redaction import redact, redact_json
+from gateway.telemetry.redaction import redact, redact_value
 from gateway.upstreams.backend import Request
 
 if TYPE_CHECKING:
@@ -62,7 +60,8 @@ class Pipeline:
             Policy(),
             connect,
             steps.Arguments(),
-            steps.Confirm(),
+            Confirm(),
+            ConfirmDestructive(current),
             steps.Limits(limiter),
             steps.Trace(tracer),
             Send(self._resolver, connect),
@@ -222,7 +221,7 @@ class Send(Step):
         pages = [page for page in asked if type(page) is dict][:MAX_PAGES_TO_VISIT]
         listed = " ".join(f"{page.get('message', '')} {page.get('url', '')}" for page in pages)
         message = f"{error.message} The user must first visit: {listed}"
-        refusal = Refused(redact(message, target.view.config.ordinary_values))
+        refusal = Refused(redact(message))
         if call.visited_pages or not pages:
             raise refusal
 
@@ -247,30 +246,23 @@ class Redact(Step):
     def finish(self, call: Call) -> None:
         if call.outcome == "ok" or not (call.sent and call.target):
             return
-        error, kept = call.error, call.target.view.config.ordinary_values
+        error = call.error
         if call.outcome == "tool_error":
-            call.result = {key: _without_secrets(value, kept) for key, value in call.result.items()}
+            call.result = {key: redact_value(value) for key, value in call.result.items()}
         elif isinstance(error, Unavailable):
             call.error = Unavailable(
                 f"{lookup.subject(call)} is not available. "
-                f"Its server [{call.target.upstream}] did not take the call: {redact(error.message, kept)}."
+                f"Its server [{call.target.upstream}] did not take the call: {redact(error.message)}."
             )
         elif isinstance(error, UpstreamError):
             call.error = type(error)(
-                f"{lookup.subject(call)} gave no answer: {redact(error.message, kept)}. "
+                f"{lookup.subject(call)} gave no answer: {redact(error.message)}. "
                 "Its outcome is unknown: it may have run."
             )
-        elif isinstance(error, RpcError):
-            error.message = redact(error.message, kept)
+        elif isinstance(error, RpcError) and not isinstance(error, Refused):  # A refusal is our own text.
+            error.message = redact(error.message)
             if error.code != errors.URL_ELICITATION_REQUIRED:  # The user needs those links whole.
-                error.data = _without_secrets(error.data, kept)
-
-
-def _without_secrets(value: object, kept: frozenset[str]) -> object:
-    text = encode(value).decode()
-    if (clean := redact_json(text, kept)) == text:
-        return value
-    return Raw(clean.encode()) if type(value) is Raw else parse(clean)
+                error.data = redact_value(error.data)
 
 
 class Audit(Step):

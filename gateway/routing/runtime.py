@@ -3,12 +3,14 @@
 from collections.abc import Collection
 
 from gateway.access.admission import Admission
+from gateway.access.holders import Holders
 from gateway.access.identity import Gatekeeper
 from gateway.config import Config
 from gateway.metatools.saved import SavedResults
 from gateway.protocol.caller import RequestContext
 from gateway.routing.views import PATIENCE, View, Views
 from gateway.store import Quota, Store
+from gateway.store.notes import Notes
 from gateway.upstreams.pool import Pool
 
 
@@ -18,13 +20,16 @@ class Runtime:
     ``previous`` is the runtime that it will replace, which hands on what is slow to make again.
     """
 
-    def __init__(self, config: Config, pool: Pool, store: Store, previous: "Runtime | None") -> None:
+    def __init__(
+        self, config: Config, pool: Pool, store: Store, previous: "Runtime | None", holders: Holders
+    ) -> None:
         self.config, self.pool, saved = config, pool, config.saved_results
         self.admission = Admission(config)
         self.gatekeeper: Gatekeeper = Gatekeeper(
-            config, pool.vault, previous.gatekeeper if previous else None
+            config, pool.vault, previous.gatekeeper if previous else None, holders
         )
         self.views: Views = Views(config, pool, previous.views if previous else None)
+        self.always_allowed = Notes("always-allowed", store, config.server.state_dir)
         self.saved = SavedResults(store, Quota(saved.ttl, saved.max_caller_bytes, saved.max_total_bytes))
 
 

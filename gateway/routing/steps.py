@@ -1,25 +1,20 @@
 """The steps that apply only to some calls. Their order, and the other steps, are in ``pipeline.py``."""
 
-import json
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gateway.access.limits import Limiter
 from gateway.config.fields import Limits as LimitSettings
 from gateway.metatools.arguments import checked, schema_hint
-from gateway.protocol.codec import encode
-from gateway.protocol.errors import CannotAsk, Refused, RpcError
+from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import check_param_headers
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
-from gateway.protocol.questions import ELICIT
 from gateway.routing.call import TOOL, Call, Step, Target, Wait
 from gateway.routing.resources import ResourceLinks
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Tracer
 
-# A client may show only the start of a longer question, so that start says how much there is.
-_SEEN_AT_A_GLANCE = 500
 _NO_LIMITS = LimitSettings()
 
 
@@ -55,44 +50,6 @@ class Arguments(Step):
     async def _fill(self, call: Call) -> None:
         assert call.fill_arguments
         call.params["arguments"], call.fill_arguments = await call.fill_arguments(), None
-
-
-class Confirm(Step):
-    """Asks the user before a tool that is listed under ``confirm`` runs."""
-
-    def applies(self, call: Call, target: Target) -> bool:
-        return bool(target.tool and target.tool.confirm)
-
-    async def run(self, call: Call, target: Target) -> Wait | None:
-        return None if call.confirmed else partial(self._ask, call, target.label)
-
-    async def _ask(self, call: Call, name: str) -> None:
-        message = _confirmation_message(name, call.params.get("arguments"))
-        question = {"message": message, "requestedSchema": {"type": "object", "properties": {}}}
-        try:
-            answer = await call.caller.ask(ELICIT, question)
-        except CannotAsk:
-            message = f"Tool [{name}] needs the user's confirmation, and this client cannot ask for it."
-            raise Refused(message) from None
-        except RpcError as error:
-            raise Refused(f"Tool [{name}] was not run, since it was not confirmed: {error.message}") from None
-        if answer.get("action") != "accept":
-            raise Refused(f"Tool [{name}] was not run: the user declined.")
-        call.confirmed = True
-
-
-def _confirmation_message(name: str, arguments: object) -> str:
-    """Show all of the arguments, shortest first, so that a long one cannot push the others out of sight."""
-    if type(arguments) is dict:
-        arguments = dict(sorted(arguments.items(), key=lambda pair: len(encode(pair))))
-    text = encode(arguments or {}).decode()
-    # Some characters are invisible, or reverse the text around them.
-    shown = text.translate(
-        {ord(each): json.dumps(each)[1:-1] for each in set(text) if not each.isprintable()}
-    )
-    if len(shown) <= _SEEN_AT_A_GLANCE:
-        return f"Run {name} with {shown}?"
-    return f"Run {name} with these {len(shown):,} characters of arguments? {shown}"
 
 
 class Limits(Step):

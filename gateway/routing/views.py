@@ -45,6 +45,7 @@ class View:
     ) -> None:
         self.config = config
         self.endpoint = config.endpoints[context.endpoint]
+        self.read_only = self.endpoint.read_only or context.identity.read_only
         self.settings = config.tool_search_of(self.endpoint)
         self.instances: dict[str, Instance] = {}
         self.stand_ins: set[str] = set()  # The upstreams whose instance here may list, but not be called.
@@ -180,7 +181,7 @@ class View:
 
 def _keeps(endpoint: EndpointSettings, policy: Policy, tool: Tool) -> bool:
     return (
-        (tool.read_only or not endpoint.read_only)
+        (tool.read_only or not (endpoint.read_only or policy.read_only))
         and tool.names.path_granted_by(endpoint.include)
         and not tool.names.path_restricted_by(endpoint.exclude)
         and policy.permits(tool.names)
@@ -213,7 +214,7 @@ class Views:
             raise Refused("This endpoint has been removed.")
         identity = context.identity
         owner = self._pool.listing_owner(context) if self._config.access else None
-        key: tuple[object, ...] = (context.endpoint, identity.allow, identity.deny, owner)
+        key: tuple[object, ...] = (context.endpoint, identity.allow, identity.deny, identity.read_only, owner)
         if templated:
             key += tuple(self._instance_key(name, context) for name in templated)
         view = self._views.get(key)
@@ -228,7 +229,8 @@ class Views:
         return self._searches.of(endpoint, self._config.tool_search_of(self._config.endpoints[endpoint]))
 
     def _visibility(self, context: RequestContext) -> Visibility:
-        key = (context.endpoint, context.identity.allow, context.identity.deny)
+        identity = context.identity
+        key = (context.endpoint, identity.allow, identity.deny, identity.read_only)
         if (visibility := self._visibilities.get(key)) is None:
             policy = Policy(context.identity)
             keeps = partial(_keeps, self._config.endpoints[context.endpoint], policy)

@@ -207,7 +207,7 @@ class HttpFront:
 
     async def _metrics(self, request: web.BaseRequest) -> web.StreamResponse:
         gatekeeper = self._current.runtime.gatekeeper
-        identity = await gatekeeper.identify(request.headers.get("Authorization"), "/metrics")
+        identity = await gatekeeper.identify(request.headers.get("Authorization"), "/metrics", request.remote)
         if not (identity.admin or identity.metrics_only):
             raise Forbidden("The metrics need an admin key, or a key with `metrics: true`.")
         self._activity.open_requests.set(len(self._dispatcher.open))
@@ -240,7 +240,9 @@ async def _context(request: web.BaseRequest, runtime: Runtime, path: str) -> Req
         raise BadRequest(f"No endpoint is at this path{hint}.", status=404)
     context = RequestContext(ANYONE, *found, request.headers)
     if not gatekeeper.open:
-        context.identity = await gatekeeper.identify(request.headers.get("Authorization"), path)
+        context.identity = await gatekeeper.identify(
+            request.headers.get("Authorization"), path, request.remote
+        )
         gatekeeper.admit(context.identity, endpoints[context.endpoint], context.route)
     if request.rel_url.raw_query_string and (limit := request.query.get("max_output_bytes")) is not None:
         if not (limit.isascii() and limit.isdigit() and len(limit) < 19 and int(limit) >= MIN_OUTPUT_BYTES):

@@ -161,7 +161,7 @@ class Browsers:
         if "key" not in fields:
             return await self._to_provider(return_path)
         try:
-            identity = await self._gatekeeper.identify_key(fields["key"].strip())
+            identity = await self._gatekeeper.identify_key(fields["key"].strip(), request.remote)
             return await self._open_session(Person(key_digest=identity.key_digest), return_path)
         except (Unauthorized, Forbidden) as error:
             return self._sign_in_page(return_path, str(error))

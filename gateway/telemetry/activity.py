@@ -41,7 +41,7 @@ class CallRecord(NamedTuple):
 class Activity:
     """Owns the metrics and the recent calls, and writes each call's audit event. It outlives reloads."""
 
-    def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]]) -> None:
+    def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]], auth_failures: Counter) -> None:
         self.started_at = time.time()
         self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
         self._unwritten: list[CallRecord] = []
@@ -67,6 +67,17 @@ class Activity:
         self.open_requests = Gauge(
             "toolway_open_requests", "Requests and streams in flight", registry=registry
         )
+        self.config_rejected = Gauge(
+            "toolway_config_rejected",
+            "1 while the config file's last edit is not in force",
+            registry=registry,
+        )
+        self.config_disabled = Gauge(
+            "toolway_config_disabled",
+            "Keys and upstreams that are off for lack of a variable",
+            registry=registry,
+        )
+        registry.register(auth_failures)
         self.rebind_log()
 
     def rebind_log(self) -> None:

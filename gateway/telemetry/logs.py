@@ -20,13 +20,31 @@ import msgspec
 import structlog
 from structlog.typing import EventDict
 
-from gateway.telemetry.redaction import redact, redact_json
+from gateway.telemetry.redaction import redact, redact_value
 
 FLUSH_DELAY = 0.02
 # A reader may fall this far behind, some 80,000 audit events, before lines are dropped and counted.
 MAX_UNSENT_BYTES = 16 * 2**20
 EXIT_WAIT_SECONDS = 1.0
 MAX_LIBRARY_MESSAGE = 500
+
+# These fields hold the gateway's own names, words and URLs. Any other may quote someone else's text.
+_OWN_FIELDS = frozenset(
+    {
+        "event",
+        "caller",
+        "endpoint",
+        "upstream",
+        "method",
+        "name",
+        "tool",
+        "outcome",
+        "ms",
+        "kind",
+        "url",
+        "revision",
+    }
+)
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
@@ -128,6 +146,18 @@ def flush_logs() -> None:
 atexit.register(flush_logs)
 
 
+def _without_secrets(_: Any, level: str, event: EventDict) -> EventDict:
+    for key in event.keys() - _OWN_FIELDS:
+        if type(value := event[key]) is str:
+            event[key] = redact(value)
+        elif value and key != "exc_info" and not isinstance(value, int | float):
+            try:
+                event[key] = redact_value(value)
+            except UnicodeEncodeError:
+                event[key] = redact(ascii(value))
+    return event
+
+
 def _as_json(_: Any, level: str, event: EventDict) -> str:
     if "exc_info" in event:
         event["exception"] = _traceback(event.pop("exc_info"))
@@ -140,7 +170,6 @@ def _as_json(_: Any, level: str, event: EventDict) -> str:
 
 def _finish_json(lines: str) -> str:
     """Only ASCII goes out: some other characters end a line, or drive the terminal that shows the log."""
-    lines = redact_json(lines)
     return lines if lines.isascii() else _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], lines)
 
 
@@ -152,7 +181,7 @@ def _as_safe_text(_: Any, level: str, event: EventDict) -> EventDict:
 
 
 def _printable(value: object) -> str:
-    text = redact(str(value))  # Before it is escaped, which would disguise a secret.
+    text = str(value)
     return text if text.isprintable() else repr(text)[1:-1]
 
 
@@ -208,7 +237,7 @@ def configure_logs(level: str, style: str) -> None:
             ),
         ]
     structlog.configure(
-        processors=processors,
+        processors=[_without_secrets, *processors],  # First, since an escape would disguise a secret.
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=lambda *_: _stderr,
     )

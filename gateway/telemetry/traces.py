@@ -11,8 +11,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from gateway.telemetry.redaction import redact
-
 _PATH = "/v1/traces"
 _W3C = TraceContextTextMapPropagator()
 
@@ -35,7 +33,7 @@ class Tracer:
         source = meta if "traceparent" in meta else headers
         carrier = {key: str(source[key]) for key in _W3C.fields if key in source}
         span = self._tracer.start_span(
-            redact(f"{method} {name}"), _W3C.extract(carrier), SpanKind.CLIENT, {"mcp.method.name": method}
+            f"{method} {name}", _W3C.extract(carrier), SpanKind.CLIENT, {"mcp.method.name": method}
         )
         upstream_meta = {key: value for key, value in meta.items() if key not in _W3C.fields}
         _W3C.inject(upstream_meta, set_span_in_context(span))

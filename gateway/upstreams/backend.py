@@ -167,6 +167,9 @@ class Backend(ABC):
     def stop_idle(self, since: float, *, everything: bool) -> None:  # noqa: B027
         """Stop what has not been used ``since`` then: single callers' connections, or ``everything``."""
 
+    def end_caller(self, owner: str) -> None:  # noqa: B027
+        """Stop whatever serves this caller alone, as soon as it has no call running."""
+
     def drain(self) -> None:  # noqa: B027
         """Stop the connections that have no call running, because the instance has been replaced."""
 

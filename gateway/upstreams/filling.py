@@ -13,12 +13,21 @@ from gateway.protocol.caller import Identity, RequestContext
 from gateway.protocol.errors import Refused
 
 CALLER_DIR = "caller.dir"
+# Any program may hand an argument to a shell or an interpreter, as `env sh -c`, `ssh` and `npx -c` do.
+_HARMLESS = re.compile(r"[\w.@+-]+")
 
 
 def values_for(settings: UpstreamSettings, context: RequestContext, state_dir: Path) -> dict[str, str]:
     if settings.oauth and settings.oauth.exchanges and not context.identity.provider_token:
         raise Refused("It needs a token from the company's provider, and this caller has none.")
-    return {blank: _value(blank, context, state_dir) for blank in settings.blanks}
+    values = {blank: _value(blank, context, state_dir) for blank in settings.blanks}
+    for blank in settings.blanks_in_args:
+        if blank != CALLER_DIR and not _HARMLESS.fullmatch(values[blank]):
+            raise Refused(
+                f"The value of ${{{blank}}} goes into a command, so it may hold only letters, digits and "
+                "_ . @ + -. To allow more, pass it in `env`."
+            )
+    return values
 
 
 def _value(blank: str, context: RequestContext, state_dir: Path) -> str:

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, Literal
 
-from msgspec import Raw
-
-from gateway.protocol.codec import Json, encode, parse
+from gateway.protocol.caller import Caller
+from gateway.protocol.codec import Json
 from gateway.protocol.errors import NotConnected, RpcError
 from gateway.protocol.messages import is_error
-from gateway.telemetry.redaction import redact, redact_json
-from gateway.upstreams.backend import Request
+from gateway.telemetry.redaction import also_hiding, redact, redact_value
+from gateway.upstreams.backend import OnUpdate, Request, Subscription
 from gateway.upstreams.instance import Instance, make_backend
 from gateway.upstreams.personal import PersonalAccess
 
@@ -26,7 +25,8 @@ class PersonalInstance(Instance):
     personal: PersonalAccess
 
     def __init__(self, *arguments: Any, on_outdated: Callable[[Instance], None], **options: Any) -> None:
-        super().__init__(*arguments, **options)
+        with also_hiding(self._secrets):
+            super().__init__(*arguments, **options)
         self.ended = asyncio.Event()
         self._on_outdated, self._has_secrets = on_outdated, False
         self._tasks.spawn(self._outdate_on_change())
@@ -60,30 +60,27 @@ class PersonalInstance(Instance):
             self.settled.set()
             return False
         except RpcError as error:
-            error.message = redact(error.message, among=self.personal.hidden)
+            error.message = redact(error.message)
             raise
         self.not_connected = None
         return changed
 
-    def went_down(self, reason: str) -> None:
-        super().went_down(redact(reason, among=self.personal.hidden))
+    def _secrets(self) -> list[str]:
+        return [*self.personal.hidden, self.personal.provider_token()]
 
     async def call(self, request: Request) -> Json:
         self.personal.note_caller(request.caller.context.identity)
-        try:
-            result = await super().call(request)
-        except RpcError as error:
-            error.message, error.data = self._without_secrets([error.message, error.data])
-            raise
-        if is_error(result):
-            return {key: self._without_secrets(value) for key, value in result.items()}
-        return result
+        with also_hiding(self._secrets):
+            try:
+                result = await super().call(request)
+            except RpcError as error:
+                error.message, error.data = redact(error.message), redact_value(error.data)
+                raise
+            return {key: redact_value(value) for key, value in result.items()} if is_error(result) else result
 
-    def _without_secrets(self, value: Any) -> Any:
-        text = encode(value).decode()
-        if (clean := redact_json(text, among=self.personal.hidden)) == text:
-            return value
-        return Raw(clean.encode()) if type(value) is Raw else parse(clean)
+    async def watch(self, caller: Caller, uri: str, on_update: OnUpdate) -> Subscription:
+        with also_hiding(self._secrets):
+            return await super().watch(caller, uri, on_update)
 
     def close(self) -> Coroutine[None, None, None]:
         self.ended.set()

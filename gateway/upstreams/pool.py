@@ -87,6 +87,16 @@ class Pool:
             self._replaced.update(instances.values())
         self._close_replaced()
 
+    def end_caller(self, owner: str) -> None:
+        """Stop the processes and sessions of a caller whose key is gone, once their running calls end."""
+        for instances in self._instances.values():
+            for key, instance in list(instances.items()):
+                if instance.owner == owner:
+                    self._replaced.add(instances.pop(key))
+                else:
+                    instance.backend.end_caller(owner)
+        self._close_replaced()
+
     def key_of(self, name: str, context: RequestContext) -> Key:
         """Which of an upstream's instances serves this request. Raises ``Refused`` for unusable values."""
         upstream = self._upstreams[name]

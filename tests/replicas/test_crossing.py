@@ -20,6 +20,7 @@ from tests.support.client import (
     messages_in,
     text_of,
 )
+from tests.support.mock import tool
 from tests.support.running import eventually
 
 ACCEPT = {"action": "accept", "content": {"name": "Ada"}}
@@ -282,3 +283,16 @@ async def test_a_stdio_upstream_is_refused_with_the_fix_unless_it_is_stateless(p
 async def test_a_malformed_redis_url_is_a_config_error(serve, rest):
     with pytest.raises(ConfigError, match="redis: The URL's port or one of its options is not valid"):
         await serve(upstreams={}, redis=f"redis://127.0.0.1{rest}")
+
+
+async def test_always_for_a_destructive_tool_holds_on_every_replica(either, upstream):
+    up = await upstream("modern", [tool("drop", annotations={"destructiveHint": True})])
+    await either.start(upstreams={"up": {"url": up.url}}, auth=KEYS)
+    answers = [{"action": "accept", "content": {"allow": "always"}}]
+
+    async def answer(method, params):
+        return answers.pop()
+
+    for client in await on_each(either, key="alice-key", answer=answer):
+        assert await client.run("up__drop") == "drop ok"
+    assert not answers

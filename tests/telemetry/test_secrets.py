@@ -1,5 +1,6 @@
 """Upstreams that quote every secret they were given, and each output that could pass one on."""
 
+import asyncio
 import json
 from urllib.parse import quote
 
@@ -8,14 +9,20 @@ from aiohttp import web
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.telemetry.redaction import MAX_TEMPORARY, hide, redact, redact_json
+from gateway.telemetry.redaction import MAX_TEMPORARY, also_hiding, hide, redact, redact_json
 from tests.support.client import RpcFailure, text_of
 from tests.support.mock import Failure, stdio, text, tool
 from tests.support.running import eventually, toolway, write_config
+from tests.support.teams import callers, keys
 
 # Each holds this word, which no spelling of it changes.
 WORD = "hush"
-ENVIRON = {"HEADER": 'hush/"1"&\\one', "QUERY": "hush+two", "CHILD": "hush three", "KEY": "hush-four"}
+ENVIRON = {
+    "HEADER": 'hush/"1"&\\one',
+    "QUERY": "hush+two",
+    "CHILD": "hush three",
+    "KEY": "hush-four-7Hq2xVn9",
+}
 
 
 @pytest.fixture
@@ -113,24 +120,76 @@ async def test_a_sign_in_link_in_an_error_keeps_its_client_id(serve):
     assert text_of(result) == "Open /authorize?client_id=client-1 with [redacted]"
 
 
-async def test_an_error_keeps_ordinary_values_for_the_model_and_the_log_does_not(serve, upstream):
-    ordinary = {
-        "WORKSPACE": "/home/me/MyProject",
-        "OWNER": "octocat",
-        "REGION": "eu-west-1",
-        "STAGE": "resource",
-    }
-    hidden = {"DB_PASSWORD": "swordfish", "LOGIN": "opensesame", "ODD": "x7Kq2mZp"}
-    headers = {f"X-{number}": f"${{{name}}}" for number, name in enumerate([*ordinary, "DB_PASSWORD", "ODD"])}
-    headers |= {"X-Team": "platform", "X-Api-Key": "${LOGIN}"}
-    url = (await upstream()).url + "?mode=readonly"
-    served = await serve({"upstreams": {"up": {"url": url, "headers": headers}}}, ordinary | hidden)
+LOG_LEVEL = {"io.modelcontextprotocol/logLevel": "debug"}
+
+
+def log_line(data):
+    return {"method": "notifications/message", "params": {"level": "warning", "data": data}}
+
+
+async def test_a_secret_of_any_shape_is_hidden_in_failures_and_notifications(serve, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "https://me:Index%2Fpass@pypi.example.com/simple")
+    environ = {"DB_PW": "Winter24", "PHRASE": "correct horse battery", "DB": "pg://me:inner-part@db/x"}
+    arguments = ["Server=db;Uid=me;Pwd=Spring 25;", "DSN=x;PWD={semi;colon}", "${PHRASE}", "${DB}"]
+    served = await serve({"upstreams": {"up": stdio("modern", *arguments, env={"A": "${DB_PW}"})}}, environ)
     client = await served.client()
-    kept = " ".join([*ordinary.values(), "platform", "readonly"])
-    said = " ".join([kept, *hidden.values()])
+    secrets = ["Winter24", "correct horse battery", "inner-part", "Spring 25", "semi;colon", "Index/pass"]
+    said, hidden = " | ".join(["Server=db", *secrets]), " | ".join(["Server=db", *["[redacted]"] * 6])
     for failure in ({"result": {**text(said), "isError": True}}, {"error": {"code": 1, "message": said}}):
-        assert (await client.run("up__reply", failure)).endswith(kept + " [redacted]" * 3)
-    assert set(redact(said).split()) == {"[redacted]"}
+        assert (await client.run("up__reply", failure)).endswith(hidden)
+    answer = await client.execute(
+        ("up__reply", {"notify": [log_line(said)], "result": text(said)}), **LOG_LEVEL
+    )
+    assert [each["params"]["data"] for each in client.notifications] == [hidden]
+    assert text_of(answer["results"][0]) == said  # A successful result is data, and is never changed.
+
+
+async def test_progress_is_redacted(serve, upstream):
+    settings = {"url": (await upstream("modern")).url, "headers": {"X-A": "${A}"}, "expose": "*"}
+    client = await (await serve({"upstreams": {"up": settings}}, {"A": "step 1"})).client()
+    await client.call("up__progress", progressToken=1)
+    assert [each["params"]["message"] for each in client.notifications] == ["[redacted]", "step 2"]
+
+
+async def test_the_gateways_own_names_fields_and_urls_are_never_redacted(serve, http, events):
+    environ = {"MODE": "history", "PGHOST": "localhost", "STAGE": "resource", "WHO": "anonymous"}
+    served = await serve({"upstreams": {"u": stdio(env={name: f"${{{name}}}" for name in environ})}}, environ)
+    client = await served.client()
+    await client.run("u__history")
+    block = {"type": "resource", "resource": {"uri": "a://b", "text": "no history"}}
+    failed = await client.execute(("u__reply", {"result": {"content": [block], "isError": True}}))
+    assert '"type": "resource"' in json.dumps(failed)
+    assert "no [redacted]" in json.dumps(failed)
+    assert ("anonymous", "u__history") in [(each["caller"], each["name"]) for each in events("call")]
+    for route in (
+        "connect?base=http://localhost:8000",
+        "connect?base=http://history:8000",
+        "status",
+        "search",
+    ):
+        async with http.get(f"{served.url}/console/api/{route}") as response:
+            assert (response.status, "[redacted]" in await response.text()) == (200, False)
+
+
+async def test_on_a_shared_process_a_message_that_names_no_call_goes_to_no_other_caller(serve):
+    served = await serve(upstreams={"up": stdio("modern", isolation="shared")}, auth=keys("alice", "bob"))
+    alice, bob = await callers(served, "alice", "bob")
+    await alice.run("up__echo")
+    late = {"notify": [log_line("about the call of alice")], "result": text("done")}
+    assert (await bob.execute(("up__reply", late), **LOG_LEVEL))["ok"]
+    assert bob.notifications == []
+
+
+async def test_each_of_thousands_of_people_has_their_own_secrets_hidden_and_nobody_elses():
+    async def failure(number):
+        await asyncio.sleep(0)
+        return redact(f"token{number:05} token{number + 1:05}")
+
+    tasks = []
+    for number in range(2 * MAX_TEMPORARY):
+        with also_hiding(lambda number=number: [f"token{number:05}"]):
+            tasks.append(asyncio.create_task(failure(number)))
+    assert await asyncio.gather(*tasks) == [f"[redacted] token{n + 1:05}" for n in range(len(tasks))]
 
 
 async def test_a_password_in_the_url_is_hidden_as_its_header_carries_it(serve, upstream):

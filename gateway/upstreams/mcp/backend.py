@@ -36,11 +36,12 @@ class McpBackend(Backend):
         self._others: dict[
             tuple[str, bool], Connection
         ] = {}  # By owner, and whether it is for legacy clients.
+        self._of_ended_callers: list[Connection] = []
         self._speaks_legacy_too = host.settings.protocol == "auto"
 
     @property
     def connections(self) -> tuple[Connection, ...]:
-        return (self._main, *self._others.values())
+        return (self._main, *self._others.values(), *self._of_ended_callers)
 
     @property
     def version(self) -> str | None:
@@ -142,10 +143,21 @@ class McpBackend(Backend):
 
     def stop_idle(self, since: float, *, everything: bool) -> None:
         self._forget_closed()
+        self._stop_ended_callers()
         for each in self.connections:
             on_demand = everything or (each.owner and each is not self._main)
             if on_demand and not each.busy and each.last_used < since:
                 each.stop("it was idle")
+
+    def end_caller(self, owner: str) -> None:
+        self._of_ended_callers += [self._others.pop(key) for key in list(self._others) if key[0] == owner]
+        self._stop_ended_callers()
+
+    def _stop_ended_callers(self) -> None:
+        for each in self._of_ended_callers:
+            if not each.calls:
+                each.stop("its caller's key was removed")
+        self._of_ended_callers = [each for each in self._of_ended_callers if each.calls]
 
     def drain(self) -> None:
         for each in self._others.values():  # The listing loop would only open the main one again.

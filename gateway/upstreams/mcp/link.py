@@ -27,6 +27,7 @@ from gateway.protocol.messages import (
 )
 from gateway.protocol.revisions import LEGACY, MODERN
 from gateway.tasks import Tasks
+from gateway.telemetry.redaction import redact_value
 from gateway.upstreams.backend import Host
 from gateway.upstreams.mcp.questions import OpenQuestions
 from gateway.upstreams.transports.base import NO_HEADERS, MakeTransport, OnProgress, Pending
@@ -73,6 +74,7 @@ class Link:
         self._ids = itertools.count(1)
         self._pending: dict[RequestId | None, Pending] = {}
         self._abandoned: dict[tuple[str, str | None], float] = {}
+        self._identities: set[str] = set()  # The first two that have made calls on it.
         self.transport = make_transport(self)
 
     @property
@@ -124,6 +126,8 @@ class Link:
         if self.failure:
             raise Rejected(self.failure)
         request_id = next(self._ids)
+        if caller and len(self._identities) < 2:
+            self._identities.add(caller.context.identity.id)
         if on_progress:
             params["_meta"]["progressToken"] = request_id
         task = asyncio.current_task(self._loop)
@@ -278,7 +282,7 @@ class Link:
             pending = self._named(params.get("progressToken"))
             if pending and pending.on_progress and not pending.reply.done():
                 self._restart_timer(pending)
-                pending.on_progress(params)
+                pending.on_progress(redact_value(params))
         elif method in messages.LIST_CHANGED.values() or method == messages.RESOURCE_UPDATED:
             self._on_change(method, params)
         elif method == messages.ACKNOWLEDGED:
@@ -289,8 +293,8 @@ class Link:
             pass  # Tasks are polled, and this one may be another caller's.
         elif method == messages.CANCELLED:
             self._on_cancelled(params.get("requestId"))
-        elif (pending := during or self._only_call()) and pending.caller and not pending.reply.done():
-            pending.caller.relay(method, params)
+        elif (pending := during or self._call_to_notify()) and pending.caller and not pending.reply.done():
+            pending.caller.relay(method, redact_value(params))
         else:
             log.debug("upstream.notification", upstream=self.host.name, method=method[:100])
 
@@ -320,6 +324,10 @@ class Link:
             self._loop.time() - ABANDONED_SECONDS,
         )
         return None if any(at > recently and other != who for other, at in self._abandoned.items()) else call
+
+    def _call_to_notify(self) -> Pending | None:
+        """A notification may be about a call that ended long ago, so one caller's must not reach another."""
+        return self._only_call() if len(self._identities) < 2 else None
 
     def retire(self, reason: str) -> None:
         """Take no further request. Those that have their own streams still get their answers."""

@@ -68,8 +68,7 @@ async def _fetch_others(link: Link, method: str, key: str, before: list[Raw]) ->
         if link.failure:
             raise Unavailable(link.failure) from None
         if not (isinstance(error, RpcError) and error.code == errors.METHOD_NOT_FOUND):
-            own_secrets = link.host.personal.hidden if link.host.personal else ()
-            reason = redact(redact(str(error), among=own_secrets))[:200] or "it timed out"
+            reason = redact(str(error))[:200] or "it timed out"
             log.warning("upstream.list_failed", upstream=link.host.name, method=method, reason=reason)
         return before
 

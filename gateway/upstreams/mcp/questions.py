@@ -8,7 +8,7 @@ from typing import Any
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import REFUSED, OutcomeUnknown, RpcError
+from gateway.protocol.errors import REFUSED, OutcomeUnknown, Refused, RpcError
 from gateway.protocol.messages import (
     APPS,
     APPS_EXTENSION,
@@ -76,12 +76,16 @@ def questions_in(result: Json) -> dict[str, Json]:
 
 async def answer_all(settings: UpstreamSettings, questions: dict[str, Json], request: Request) -> Json:
     """Ask all of the questions at once, so that they cost a modern client one round."""
-    answers = await all_of(
-        answer_question(settings, str(each.get("method")), object_in(each, "params"), request.caller)
-        for each in questions.values()
-    )
-    if request.after_answer:
-        await request.after_answer()
+    try:
+        answers = await all_of(
+            answer_question(settings, str(each.get("method")), object_in(each, "params"), request.caller)
+            for each in questions.values()
+        )
+        if request.after_answer:
+            await request.after_answer()
+    except Refused as refusal:  # A refusal says that nothing ran, but the upstream has had the call.
+        reason = refusal.message.rstrip(".")
+        raise OutcomeUnknown(f"it asked a question, and got no answer ({reason})") from None
     return dict(zip(questions, answers, strict=True))
 
 

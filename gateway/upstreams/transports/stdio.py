@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, cast
 
 import structlog
 
+from gateway.config.secrets import logins_in
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import Unavailable
 from gateway.protocol.framing import Lines, without_terminal_noise
-from gateway.telemetry.redaction import redact
+from gateway.telemetry.redaction import hide, redact
 from gateway.upstreams.transports.base import Pending, Receiver, Transport
 
 if TYPE_CHECKING:
@@ -49,6 +50,9 @@ while read -r line; do groups=$line; done
 
 def _environment(settings: UpstreamSettings) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+    # An installer that fails quotes the address of its index or proxy.
+    if logins := [secret for value in environment.values() for secret in logins_in(value)]:
+        hide(logins, lasting=True)
     environment |= settings.env
     # ``uvx`` is installed beside this interpreter.
     environment["PATH"] = environment.get("PATH", os.defpath) + os.pathsep + sysconfig.get_path("scripts")
