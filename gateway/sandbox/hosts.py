@@ -9,9 +9,10 @@ from gateway.config.sandbox import WEB_PORTS, HostRule
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-# Many servers refuse a name that resolves to a private address, so a stand-in must pass as public. This
-# range was retired by RFC 7526, and here it exists only on the loopback device of a sandbox's namespace.
-_STAND_INS = ipaddress.ip_network("192.88.99.0/24")
+# Many servers refuse a name that resolves to a private address, so a stand-in is a public one, and the
+# proxy checks the name's real address. This range is a sink for DNS queries (RFC 7535), which no server
+# needs. Here it exists only on the loopback device of a sandbox's namespace.
+_STAND_INS = ipaddress.ip_network("192.31.196.0/24")
 
 
 def as_address(host: str) -> Address | None:

@@ -6,6 +6,7 @@ import socket
 import stat
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -158,7 +159,7 @@ class Sandbox(Wrapper):
         programs = [program, *(installer.programs() if installer else [])]
         grants = self._grants(programs, command.environment, [home, scratch])
         environment = _inside(command.environment, grants, home, scratch)
-        environment |= installer.copy_settings(scratch) if installer else {}
+        environment = (installer.copy_settings(scratch) if installer else {}) | environment
         channel = self._theirs.fileno()
         if mechanism == "Landlock":
             return mechanisms.landlock_steps(command.arguments, environment, grants, channel)
@@ -297,7 +298,7 @@ class Shield(Wrapper):
         self._covered: list[str] = []
         self._versions: list[tuple[int, int] | None] = []
         self._updating = asyncio.Lock()
-        self._pid = 0
+        self._pid, self._unchanged_until = 0, 0.0
 
     def _steps_for(self, command: Command) -> list[Step]:
         if (mechanism := mechanisms.shield_mechanism()) is None:
@@ -343,7 +344,13 @@ class Shield(Wrapper):
         return [_version_of(path) for path in self._covered]
 
     def is_outdated(self) -> bool:
-        return self._current_versions() != self._versions
+        if not self._covered or (now := time.monotonic()) < self._unchanged_until:
+            return False
+        if self._current_versions() != self._versions:
+            return True
+        # A request takes about this long to reach the server anyway, so a burst of them shares one look.
+        self._unchanged_until = now + 0.001
+        return False
 
     async def update(self) -> None:
         async with self._updating:

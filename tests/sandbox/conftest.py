@@ -16,6 +16,7 @@ from tests.support.client import text_of
 from tests.support.running import as_process, environment, free_port, write_config
 from tests.support.teams import KEYWORD
 
+SYSTEMS = ["root-open", "root-closed", "plain-open", "plain-closed"]  # The user, and user namespaces.
 PROBE = Path(__file__).with_name("probe.py")
 
 
@@ -96,7 +97,7 @@ class System:
         return subprocess.run(command, cwd=self.folder, env=environ, capture_output=True, text=True)
 
 
-@pytest.fixture(params=["root-open", "root-closed", "plain-open", "plain-closed"])
+@pytest.fixture(params=SYSTEMS)
 def system(request, http):
     user, namespaces = request.param.split("-")
     if user == "root" and os.geteuid() != 0:

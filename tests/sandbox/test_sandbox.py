@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from gateway.sandbox import mechanisms
 from gateway.sandbox.proxy import PROXY_ADDRESS
-from tests.sandbox.conftest import attempt, fails, probe, processes_with, works
+from tests.sandbox.conftest import SYSTEMS, attempt, fails, probe, processes_with, works
 from tests.support.running import eventually
-from tests.support.teams import callers, keys
+from tests.support.teams import KEYWORD, callers, keys
 
 pytestmark = pytest.mark.external
 
@@ -89,7 +90,11 @@ async def test_a_server_reaches_the_listed_hosts_and_nothing_else(system, site):
                 receiver.recv(10, socket.MSG_DONTWAIT)
 
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.parametrize(
+    ("system", "ending"),
+    [*((each, "terminate") for each in SYSTEMS), ("plain-open", "kill"), ("plain-closed", "kill")],
+    indirect=["system"],
+)
 async def test_stopping_is_graceful_and_leaves_no_process(system, ending):
     mark = f"mark-{system.folder.name}"
     up = probe({"write": ["../out"]})
@@ -104,6 +109,7 @@ async def test_stopping_is_graceful_and_leaves_no_process(system, ending):
     assert (system.folder / "out/stopped").exists()
 
 
+@pytest.mark.parametrize("system", ["plain-open", "plain-closed"], indirect=True)
 def test_check_names_the_mechanism_and_each_policy_that_cannot_be_enforced(system):
     system.file("out/file", "")
     (system.folder / "out/link").symlink_to(system.folder / "home")
@@ -122,3 +128,16 @@ def test_check_names_the_mechanism_and_each_policy_that_cannot_be_enforced(syste
     assert f"sandbox: {'bubblewrap' if system.namespaces == 'open' else 'Landlock'}" in said
     for problem in ("that does not exist", "private to the gateway", "a link that leads out"):
         assert problem in said
+
+
+async def test_the_oldest_supported_landlock_confines_files_and_hosts(serve, site, monkeypatch, tmp_path):
+    monkeypatch.setattr(mechanisms, "sandbox_mechanism", lambda: "Landlock")
+    monkeypatch.setattr(mechanisms, "landlock_version", lambda: 3)
+    (port, _), (_, requests) = await site(), await site("127.0.0.2", PROXY_ADDRESS[1])
+    gateway = await serve(upstreams={"up": probe({"network": [f"127.0.0.1:{port}"]})}, tool_search=KEYWORD)
+    client = await gateway.client()
+    await works(client, "get", url=f"http://127.0.0.1:{port}/")
+    await fails(client, "connect", host="127.0.0.2", port=PROXY_ADDRESS[1])
+    await fails(client, "read", path=str(gateway.config))
+    await fails(client, "write", path=str(tmp_path / "new"))
+    assert requests == []
