@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Self
 import structlog
 from aiohttp import web
 
+from gateway.access.approvals import Approvals
 from gateway.access.holders import Holders, KeyHolders
 from gateway.access.identity import Gatekeeper
 from gateway.access.limits import Limiter
+from gateway.access.webhooks import Webhooks
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
@@ -75,8 +77,13 @@ class Gateway:
         self.activity = activity = Activity(self._upstreams_up, self.gatekeeper.failures.counter)
         self._holders = KeyHolders(store, config)
         self.unmatched: list[str] = []  # The restrictions that match nothing.
-        links = ResourceLinks(store)
-        router = Router(current, Pipeline(current, links, Limiter(store), activity, self._tracer), activity)
+        links, self._webhooks = ResourceLinks(store), Webhooks()
+        self.approvals = Approvals(store, self._webhooks)
+        router = Router(
+            current,
+            Pipeline(current, links, Limiter(store), self._webhooks, self.approvals, activity, self._tracer),
+            activity,
+        )
         self._listeners = Listeners(current, links)
         self._dispatcher = Dispatcher(current, router, self._listeners, store)
         pages = {"console": self._console, SIGN_IN: self._sign_in}
@@ -181,7 +188,13 @@ class Gateway:
 
         replica = f"{socket.gethostname()}/{self.store.bus.name}" if self.store.shared else None
         observed = Observed(
-            self.runtime, self.activity, self.rejected, replica, self.status_token, self.unmatched
+            self.runtime,
+            self.activity,
+            self.approvals,
+            self.rejected,
+            replica,
+            self.status_token,
+            self.unmatched,
         )
         return await serve_console(request, observed, self._identify_at_console)
 
@@ -276,6 +289,8 @@ class Gateway:
         await self._listeners.close()
         await self.runtime.views.close()
         await self.pool.close()
+        await self.approvals.close()
+        await self._webhooks.close()
         await self.store.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)

@@ -60,7 +60,9 @@ class Admission:
                 "Access-Control-Expose-Headers": f"{mcp.SESSION}, WWW-Authenticate, Retry-After",
                 "Vary": "Origin",
             }
-        if origin.lower() == self._own_origin or _is_local(origin):
+        # The console posts to whichever name it was opened under. With auth on, that alone gains nothing.
+        same_origin = self._config.access is not None and origin.partition("://")[2] == host
+        if origin.lower() == self._own_origin or _is_local(origin) or same_origin:
             return {}
         raise Forbidden(f"The origin [{origin[:100]}] is not allowed; add it to `server.allowed_origins`.")
 

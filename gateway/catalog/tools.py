@@ -1,10 +1,11 @@
 """One tool: from the definition that an upstream sent to the one that is published."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from msgspec import Raw
 
+from gateway.catalog.fixed import divide_schema
 from gateway.catalog.names import Names, published_name
 from gateway.config.upstream import ToolOverride, UpstreamSettings
 from gateway.protocol.codec import (
@@ -49,9 +50,11 @@ class Tool:
     for_model: bool
     for_app: bool  # Whether its server's pages may call it.
     needs_task: bool
+    fixed: Json = field(default_factory=dict)  # The arguments that the config fixes, with their blanks.
+    fixed_part: "Tool | None" = None  # This tool with a schema of those arguments alone, to check them by.
 
-    def text(self, field: str) -> str:
-        text: str = value_of(self.definition.get(field, ""))
+    def text(self, key: str) -> str:
+        text: str = value_of(self.definition.get(key, ""))
         return text
 
 
@@ -82,7 +85,7 @@ def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Js
     needs_task = object_in(definition, "execution").get("taskSupport") == "required"
     if needs_task:
         del definition["execution"]
-    return Tool(
+    tool = Tool(
         upstream,
         original,
         override.name or original,
@@ -102,6 +105,14 @@ def shape_tool(names: Names, prefix: str, settings: UpstreamSettings, fields: Js
         for_app="app" in audience,
         needs_task=needs_task,
     )
+    if not override.arguments:
+        return tool
+    published, own = (
+        {**definition, "inputSchema": Raw(encode(schema))}
+        for schema in divide_schema(parse(definition["inputSchema"]), override.arguments)
+    )
+    fixed_part = replace(tool, definition=own, checked=True)
+    return replace(tool, definition=published, fixed=override.arguments, fixed_part=fixed_part)
 
 
 def _well_formed(fields: Json, modern: bool) -> Json:

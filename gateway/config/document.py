@@ -18,7 +18,18 @@ MAX_VALUES = 200_000
 
 _FREE_TEXT = {"args", "env", "headers"}
 # Leaving these out means "everything", which is never what an emptied list was meant to say.
-_NEVER_BLANK = {"sandbox", "allow", "include", "auth", "upstreams", "scope", "claims"}
+_NEVER_BLANK = {
+    "guards",
+    "hook",
+    "stages",
+    "sandbox",
+    "allow",
+    "include",
+    "auth",
+    "upstreams",
+    "scope",
+    "claims",
+}
 _NAMED_ENTRIES = {("upstreams",), ("endpoints",), ("auth", "keys")}
 NO_BREAK_SPACE = "text pasted from a web page can hold no-break spaces; retype the spaces"
 _CLIENT_LISTS = {"mcpServers", "servers", "context_servers", "extensions", "mcp"}
@@ -192,7 +203,12 @@ class Document:
                 data[name] = converted
             elif here == ("upstreams",):
                 data[name] = {}
-            elif name in _NEVER_BLANK or location in _NAMED_ENTRIES or location[-1:] == ("claims",):
+            elif (
+                name in _NEVER_BLANK
+                or location in _NAMED_ENTRIES
+                or location[-1:] == ("claims",)
+                or _restricts(location)
+            ):
                 self.report(here, "has no value; give it one, or remove the key")
         return data
 
@@ -253,3 +269,10 @@ def _misreading(node: yaml.Node, location: Location) -> str | None:
     if typed == "~" and location and location[-1] in _FOLDER_KEYS and len(location) <= 3:
         return 'YAML reads ~ as no value; write "~" for the home folder'
     return None
+
+
+def _restricts(location: Location) -> bool:
+    """Whether this mapping is a guard or holds fixed arguments, where a key with no value must not vanish."""
+    return location[:1] == ("upstreams",) and (
+        location[2:3] == ("guards",) or location[2:5:2] == ("tools", "arguments")
+    )

@@ -87,6 +87,18 @@ def _globs(globs: tuple[str, ...]) -> tuple[str, ...]:
     return globs
 
 
+def header_name(name: str) -> str:
+    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
+        raise ValueError("not a valid header name")
+    return name
+
+
+def _header_value(value: str) -> str:
+    if re.search(r"[\x01-\x08\x0a-\x1f\x7f\xa0]", value := value.strip()):
+        raise ValueError("a header cannot hold a line break, a control character or a no-break space")
+    return value
+
+
 _STRINGS = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]}
 
 Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": ["number", "string"]})]
@@ -95,6 +107,7 @@ Globs = Annotated[Strings, AfterValidator(_globs)]
 AsTyped = Annotated[str, WithJsonSchema({"type": ["string", "number", "boolean", "null"]})]
 LocalPath = Annotated[Path, AfterValidator(beside_config)]
 WebUrl = Annotated[str, AfterValidator(web_url)]
+Headers = dict[Annotated[str, AfterValidator(header_name)], Annotated[AsTyped, AfterValidator(_header_value)]]
 Name = Annotated[str, AfterValidator(_name)]
 
 

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Discriminator, Field, PrivateAttr, Tag, fie
 from yarl import URL
 
 from gateway.config.auth import AuthSettings
+from gateway.config.controls import ApprovalSettings, HookSettings, Webhook
 from gateway.config.endpoint import EndpointSettings, ToolSearchSettings
 from gateway.config.fields import (
     MIN_ENCRYPTION_KEY_LENGTH,
@@ -172,6 +173,10 @@ class Config(Settings):
         True, description="Ask the user before a destructive catalog tool runs."
     )
     questions: QuestionSettings = Field(QuestionSettings(), description="Waiting for the user.")
+    hook: HookSettings | None = Field(None, description="A service that checks each call and its result.")
+    approvals: ApprovalSettings = Field(
+        ApprovalSettings(), description="Calls that wait for an administrator."
+    )
     telemetry: TelemetrySettings = Field(TelemetrySettings(), description="Logs and traces.")
 
     _origin: Origin = PrivateAttr()
@@ -222,6 +227,14 @@ class Config(Settings):
         copy = self.model_copy(update={"auth": self.access.model_copy(update={"keys": keys})})
         copy.__dict__.pop("access", None)
         return copy
+
+    @property
+    def webhooks(self) -> list[Webhook]:
+        return list(filter(None, (self.hook, self.approvals.webhook)))
+
+    @cached_property
+    def has_approvals(self) -> bool:
+        return any(guard.then == "approve" for each in self.upstreams.values() for guard in each.guards)
 
     def prefix_of(self, upstream: str) -> str:
         prefix = self.upstreams[upstream].prefix

@@ -20,8 +20,9 @@ _FILLABLE = {"url", "headers", "args", "env", "cwd", "roots", "sandbox"}
 def misplaced_blanks(data: Any) -> Problems:
     for location, text in strings_in(data):
         fillable = len(location) > 2 and location[0] == "upstreams" and location[2] in _FILLABLE
+        fillable = fillable or location[:5:2] == ("upstreams", "tools", "arguments")
         if (names := blanks(text)) and not fillable:
-            where = "url, headers, args, env, cwd, roots or sandbox"
+            where = "url, headers, args, env, cwd, roots, sandbox or fixed arguments"
             yield location, f"${{{names[0]}}} can only be used in an upstream's {where}"
 
 
@@ -41,6 +42,12 @@ def _upstream_conflicts(config: Config) -> Problems:
         if not any(upstream.route_params <= set(each.params) for each in config.endpoints.values()):
             path = "/mcp/" + "/".join(f"{{{param}}}" for param in sorted(upstream.route_params))
             yield here, f"no endpoint supplies its route values; add one with the path {path}"
+        for index, guard in enumerate(upstream.guards):
+            if guard.then == "approve" and not config.access:
+                yield (
+                    (*here, "guards", index),
+                    "approval needs a second person, so it needs `auth` with an admin",
+                )
         if config.redis and upstream.command and not upstream.stateless:
             yield (
                 here,

@@ -158,8 +158,10 @@ def _written_secrets(config: "Config") -> Iterator[str]:
 
 def _sent_values(config: "Config") -> Iterator[str]:
     """Headers and queries often carry a secret under a name that does not say so."""
-    for upstream in config.upstreams.values():
-        for name, text in upstream.headers.items():
+    for headers in [each.headers for each in config.upstreams.values()] + [
+        each.headers for each in config.webhooks
+    ]:
+        for name, text in headers.items():
             yield from _parts(text, in_header(name, text))
     for url in _urls(config):
         query = url.partition("?")[2]
@@ -169,7 +171,9 @@ def _sent_values(config: "Config") -> Iterator[str]:
 def _urls(config: "Config") -> Iterator[str]:
     addresses = (url for each in config.upstreams.values() for url in (each.url, each.proxy, each.openapi))
     of_upstreams = (url for url in addresses if isinstance(url, str))
-    return filter(None, [config.redis, config.telemetry.traces, *of_upstreams])
+    return filter(
+        None, [config.redis, config.telemetry.traces, *of_upstreams, *(each.url for each in config.webhooks)]
+    )
 
 
 def _parts(text: str, found: Iterator[Found]) -> Iterator[str]:

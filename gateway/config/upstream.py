@@ -16,16 +16,20 @@ from pydantic import (
     model_validator,
 )
 
+from gateway.config.controls import Guard
+from gateway.config.document import strings_in
 from gateway.config.fields import (
     AsTyped,
     Duration,
     Globs,
+    Headers,
     Limits,
     LocalPath,
     Name,
     Settings,
     Strings,
     WebUrl,
+    header_name,
     switched,
 )
 from gateway.config.oauth import OAuthSettings
@@ -48,25 +52,13 @@ _SET_BY_THE_HOP = re.compile(
 )
 
 
-def _header_name(name: str) -> str:
-    if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-        raise ValueError("not a valid header name")
-    return name
-
-
 def _forwardable(names: tuple[str, ...]) -> tuple[str, ...]:
-    for name in map(_header_name, names):
+    for name in map(header_name, names):
         if name.lower() in ("authorization", "proxy-authorization", "cookie"):
             raise ValueError(f"{name} is the caller's credential and is never forwarded; use `headers`")
         if _SET_BY_THE_HOP.fullmatch(name):
             raise ValueError(f"{name} belongs to the protocol and cannot be forwarded")
     return names
-
-
-def _header_value(value: str) -> str:
-    if re.search(r"[\x01-\x08\x0a-\x1f\x7f\xa0]", value := value.strip()):
-        raise ValueError("a header cannot hold a line break, a control character or a no-break space")
-    return value
 
 
 def _variable_name(name: str) -> str:
@@ -85,10 +77,13 @@ def _file_or_url(value: Any, info: ValidationInfo) -> Path | str:
 
 
 class ToolOverride(Settings):
-    """Replaces the name or the description of one tool."""
+    """Replaces the name or the description of one tool, or fixes some of its arguments."""
 
     name: Name | None = Field(None, description="A new name, which still takes the prefix.")
     description: str | None = Field(None, description="A new description.")
+    arguments: dict[str, Any] = Field(
+        {}, description="Fixed arguments, which the model neither sees nor sets."
+    )
 
 
 class ConnectionSettings(Settings):
@@ -109,9 +104,7 @@ class ConnectionSettings(Settings):
         None, description="The OpenAPI file of the REST service at `url`, as a path or a URL."
     )
     transport: Literal["auto", "http", "sse"] = Field("auto", description="Streamable HTTP or HTTP+SSE.")
-    headers: dict[
-        Annotated[str, AfterValidator(_header_name)], Annotated[AsTyped, AfterValidator(_header_value)]
-    ] = Field({}, description="Headers for every request.")
+    headers: Headers = Field({}, description="Headers for every request.")
     ca_file: LocalPath | None = Field(None, description="A private certificate authority to trust.")
     proxy: WebUrl | None = Field(None, description="An HTTP proxy; by default, the environment's.")
     oauth: OAuthSettings | None = Field(None, description="Sign in with OAuth; `true` takes the defaults.")
@@ -151,6 +144,10 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
     )
     confirm_destructive: bool | None = Field(None, description="Replaces the top-level setting.")
     limits: Limits = Field(Limits(), description="Limits on all callers together.")
+    guards: tuple[Guard, ...] = Field(
+        (), description="Rules that deny a call, or have it confirmed or approved."
+    )
+    audit_arguments: bool = Field(False, description="Record each call's arguments in its audit event.")
     isolation: Literal["caller", "shared"] = Field("caller", description="Who shares a process or session.")
     lazy: bool = Field(False, description="Stop it when idle; its tools stay searchable.")
     idle_timeout: Duration = Field(1800, description="When an unused process or session stops.")
@@ -251,6 +248,8 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
         """The route and caller values that these settings need."""
         texts = [self.url or "", str(self.cwd), *self.args, *self.env.values(), *self.headers.values()]
         texts += map(str, (*self.sandbox.read, *self.sandbox.write) if self.sandbox else ())
+        # Fixed arguments are filled in for each call. Only the caller's folder also concerns the process.
+        texts += ["\0caller.dir\0"] if "caller.dir" in self._blanks_in_arguments else []
         names = {
             name for text in [*texts, *self.roots] for name in blanks(text) if not name.startswith(SECRET)
         }
@@ -281,8 +280,14 @@ class UpstreamSettings(ListingSettings, ConnectionSettings):
         return frozenset(name for text in self.args for name in blanks(text))
 
     @cached_property
+    def _blanks_in_arguments(self) -> tuple[str, ...]:
+        texts = strings_in([override.arguments for override in self.tools.values()])
+        return tuple(name for _, text in texts for name in blanks(text))
+
+    @cached_property
     def route_params(self) -> frozenset[str]:
-        return frozenset(name.removeprefix("route.") for name in self.blanks if name.startswith("route."))
+        names = (*self.blanks, *self._blanks_in_arguments)
+        return frozenset(name.removeprefix("route.") for name in names if name.startswith("route."))
 
     @cached_property
     def depends_on_caller(self) -> bool:

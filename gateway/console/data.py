@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from msgspec import Raw
 
 from gateway import __version__
+from gateway.access.approvals import Approvals
 from gateway.catalog.catalog import Catalog
 from gateway.config.snippets import CLIENTS, snippet
 from gateway.metatools.definitions import DEFAULT_LIMIT
@@ -32,6 +33,7 @@ class Observed:
 
     runtime: Runtime
     activity: Activity
+    approvals: Approvals
     rejected: str | None  # Why the config file's last edit is not in force.
     replica: str | None  # Which one this is, if there may be others.
     status_token: str
@@ -51,6 +53,7 @@ async def status(observed: Observed, query: Query) -> Json:
     view = _view(runtime, name)
     return {
         "version": __version__,
+        "approvals": config.has_approvals,
         "now": time.time(),
         "startedAt": activity.started_at,
         "replica": observed.replica,

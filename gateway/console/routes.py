@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from gateway.console import data
+from gateway.console import approvals, data
 from gateway.protocol.caller import Identity
 from gateway.protocol.codec import encode
 from gateway.protocol.errors import Forbidden
@@ -48,7 +48,7 @@ async def serve_console(
 
 async def _respond(request: web.BaseRequest, observed: data.Observed, identify: Identify) -> web.Response:
     path = request.rel_url.raw_path.removeprefix("/console")
-    if request.method not in ("GET", "HEAD"):
+    if request.method not in ("GET", "HEAD") and (request.method, path) != ("POST", approvals.PATH):
         return web.Response(status=405, text="The console only takes GET.", headers={"Allow": "GET, HEAD"})
     if path == "/":  # Every link is relative, so that a proxy may put any prefix before them.
         return web.Response(status=308, headers={"Location": "../console"})
@@ -58,15 +58,17 @@ async def _respond(request: web.BaseRequest, observed: data.Observed, identify: 
     if path == "/api/sign-in":  # The locked page asks this, to know whether to offer the sign-in.
         config = observed.runtime.config
         return _json({"account": f"{config.server.base_url}/account" if config.has_account_page else None})
-    if path not in _DATA:
+    if path not in _DATA and path != approvals.PATH:
         return _json({"error": {"message": "There is nothing at this path."}}, 404)
     bearer = request.headers.get("Authorization")
     from_a_command = path == "/api/status" and hmac.compare_digest(
         ascii(bearer), ascii(f"Bearer {observed.status_token}")
     )
-    if not from_a_command and not (await identify(request)).admin:
+    if not from_a_command and not (admin := await identify(request)).admin:
         raise Forbidden("The console needs a key or a rule with `admin: true`.")
     try:
+        if path == approvals.PATH:
+            return _json(await approvals.respond(request, observed.approvals, admin))
         return _json(await _DATA[path](observed, request.query))
     except data.BadQuery as error:
         return _json({"error": {"message": str(error)}}, 400)

@@ -34,6 +34,7 @@ async def execute_tools(arguments: Any, ledger: Ledger) -> Json:
     try:
         items = plan(arguments, ledger.settings.max_tool_calls)
     except InvalidInput as error:
+        ledger.audit_refusal()
         return invalid(error, ledger.limit)
     if len(items) == 1 and (reading := job_reading(items[0].name, items[0].arguments)):
         whole = not items[0].select and reading == Reading(id=reading.id, cancel=reading.cancel)

@@ -36,6 +36,9 @@ class Toolbox(Protocol):
     ) -> Awaitable[T]:
         """Make a call under the same limits and audit, but have ``run`` do it in place of an upstream."""
 
+    def audit_refusal(self) -> None:
+        """Record that the whole request was refused before it made any call."""
+
 
 @dataclass(slots=True, eq=False)
 class Record:
@@ -90,6 +93,9 @@ class Ledger:
         self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[Result]]
     ) -> Record:
         return await self._record(name, lambda: self._toolbox.call_builtin(name, arguments, run))
+
+    def audit_refusal(self) -> None:
+        self._toolbox.audit_refusal()
 
     def show(self, record: Record) -> Result:
         """A call's selection or result as the model sees it. Its media become attachments of the answer."""

@@ -232,6 +232,20 @@ def select_from(result: Result, expression: str) -> Result:
     return Result(result.name, result.notes(), encode(Selector([result]).select(expression, result)))
 
 
+def holds(expression: str, value: Json) -> bool:
+    """Whether a condition is true of a value, by JMESPath's rules of truth. Raises ``SelectError``."""
+    negation = {"type": "not_expression", "children": [compile_select(expression)]}
+    try:
+        return not _Interpreter(len(encode(value))).visit(negation, value)
+    except JMESPathTypeError as error:  # Its own message quotes the value, which may be a fixed argument.
+        wanted = " or ".join(error.expected_types)
+        raise SelectError(
+            f"failed: {error.function_name}() needs {wanted}, and got {error.actual_type}"
+        ) from None
+    except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        raise SelectError(f"failed with {type(error).__name__}") from None
+
+
 def how_to_choose(result: Result) -> str:
     choices = result.choices()
     return f". Choose a part with a select: {'; '.join(choices)}" if choices else ""

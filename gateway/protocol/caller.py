@@ -55,6 +55,12 @@ class RequestContext:
     headers: Mapping[str, str] | None = None  # None on a transport that has none.
     max_output_bytes: int | None = None
 
+    def as_json(self) -> Json:
+        """The caller as guards and the hook see them."""
+        who = self.identity
+        person = {"name": who.name, "id": who.id, "admin": who.admin, "claims": dict(who.claims)}
+        return {**person, "endpoint": self.endpoint, "route": dict(self.route)}
+
     def byte_limit(self, configured: int) -> int:
         """A client may lower the limit, never raise it."""
         return min(self.max_output_bytes or configured, configured)

@@ -96,8 +96,10 @@ class CannotAsk(RpcError):
 class Refused(RpcError):
     """The gateway would not make a call. Nothing ran."""
 
-    def __init__(self, message: str, code: int = REFUSED, data: Any = None) -> None:
+    def __init__(self, message: str, code: int = REFUSED, data: Any = None, *, reason: str = "") -> None:
+        """``reason`` is for the audit log, where the name of the step that refused does not say enough."""
         super().__init__(code, message, data)
+        self.reason = reason
 
 
 class LimitReached(Refused):

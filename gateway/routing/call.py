@@ -1,12 +1,14 @@
 """One call on its way through the gateway, and the form of the steps that it passes."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gateway.catalog.tools import Tool
+from gateway.config.controls import Guard
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
+from gateway.protocol.errors import InvalidParams
 from gateway.routing.views import View
 from gateway.telemetry.activity import Outcome
 
@@ -42,9 +44,13 @@ class Call:
     via: Literal["direct", "execute_tools", "read_tools"] = "direct"
     fill_arguments: Callable[[], Awaitable[Json]] | None = None  # If they depend on earlier results.
     builtin: Callable[[Json], Awaitable[Any]] | None = None  # If the gateway itself runs the tool.
+    audit: Json = field(default_factory=dict)  # More fields for its audit event. Steps add to them.
 
     target: Target | None = None
     confirmed: bool = False
+    needs_approval: Guard | None = None
+    may_wait_long: bool = False  # Whether some calls of its tool need approval, so that it runs as a job.
+    agreed: dict[str, object] = field(default_factory=dict)  # What a person or the hook has said yes to.
     visited_pages: bool = False
     asked_to_connect: bool = False
     held_limits: list[str] | None = None
@@ -55,9 +61,18 @@ class Call:
     error: BaseException | None = None
     outcome: Outcome | None = None  # It stays None while the call has only paused to wait.
 
+    @property
+    def arguments(self) -> Json:
+        arguments = self.params.get("arguments") or {}
+        if type(arguments) is not dict:
+            raise InvalidParams("`arguments` must be an object.")
+        return arguments
+
 
 class Step:
     """One thing that the gateway does to calls. A subclass defines ``run``, ``finish`` or both."""
+
+    refusal = "policy"  # The reason that the audit log gives if this step, or its wait, refuses a call.
 
     def applies(self, call: Call, target: Target) -> bool:
         """Whether the step has anything to do. The answer is kept for a tool until the next reload.

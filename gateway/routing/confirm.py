@@ -35,6 +35,8 @@ _FOR_UNATTENDED_CLIENTS = (
 class Confirm(Step):
     """Asks the user before each call of a tool that is listed under ``confirm``."""
 
+    refusal = "not_confirmed"
+
     def applies(self, call: Call, target: Target) -> bool:
         return bool(target.tool and target.tool.confirm)
 
@@ -49,6 +51,8 @@ class ConfirmDestructive(Step):
     This step gives that question back. It adds none that the client would not have asked, so it lets a
     call pass if the client cannot ask, or if the client named the tool itself.
     """
+
+    refusal = "not_confirmed"
 
     def __init__(self, current: Current) -> None:
         self._current = current
@@ -98,12 +102,12 @@ async def _ask_with_choices(call: Call, name: str, choices: Json) -> Json:
         answer = await call.caller.ask(ELICIT, question)
     except CannotAsk:
         message = f"Tool [{name}] needs the user's confirmation, and this client cannot ask for it."
-        raise Refused(message) from None
+        raise Refused(message, reason="cannot_ask") from None
     except RpcError as error:
         raise Refused(f"Tool [{name}] was not run, since it was not confirmed: {error.message}") from None
     if answer.get("action") != "accept":
-        raise Refused(f"Tool [{name}] was not run: the user declined.")
-    call.confirmed = True
+        raise Refused(f"Tool [{name}] was not run: the user declined.", reason="declined")
+    call.confirmed, call.audit["confirmed_by"] = True, call.caller.context.identity.name
     return object_in(answer, "content")
 
 

@@ -21,6 +21,8 @@ class Connect(Step):
     Such a call never passes this step: it starts again, and is resolved and checked against the listing.
     """
 
+    refusal = "not_sent"
+
     def __init__(self, current: Current) -> None:
         self._current = current
 

@@ -103,4 +103,4 @@ def subject(call: Call) -> str:
 
 
 def no_longer_available(call: Call) -> Refused:
-    return Refused(f"{subject(call)} was not run: it is no longer available.")
+    return Refused(f"{subject(call)} was not run: it is no longer available.", reason="withdrawn")

@@ -6,14 +6,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from gateway.access.approvals import Approvals
 from gateway.access.limits import Limiter
+from gateway.access.webhooks import Webhooks
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS
 from gateway.catalog.tools import Tool
 from gateway.protocol import errors
+from gateway.protocol.codec import Json
 from gateway.protocol.errors import CannotAsk, NotConnected, Refused, RpcError, Unavailable, UpstreamError
 from gateway.protocol.messages import is_error, list_in
 from gateway.protocol.questions import ELICIT
-from gateway.routing import lookup, steps
+from gateway.routing import fixed, guards, hook, lookup, steps
+from gateway.routing.audit import Audit
 from gateway.routing.call import COMPLETION, PROMPT, TOOL, Call, Step, Target, Wait
 from gateway.routing.confirm import Confirm, ConfirmDestructive
 from gateway.routing.connecting import Connect
@@ -51,23 +55,33 @@ class Pipeline:
         current: Current,
         links: ResourceLinks,
         limiter: Limiter,
+        webhooks: Webhooks,
+        approvals: Approvals,
         activity: Activity,
         tracer: "Tracer | None",
     ) -> None:
         self._resolver = Resolver(current, links)  # It comes first, and finds the call's target.
         connect = Connect(current)
+        self._audit = Audit(current, activity)
         self._steps: list[Step] = [
             Policy(),
             connect,
+            fixed.DropFixedArguments(),
             steps.Arguments(),
+            guards.CheckGuardedArguments(),
+            fixed.AddFixedArguments(),
+            hook.HookBefore(webhooks),
+            guards.Guards(),
             Confirm(),
             ConfirmDestructive(current),
+            guards.Approve(approvals),
             steps.Limits(limiter),
             steps.Trace(tracer),
             Send(self._resolver, connect),
+            hook.HookAfter(webhooks),
             steps.PublishLinks(links),
             Redact(),
-            Audit(activity),
+            self._audit,
         ]
         self._all_steps = Plan(self._steps)
         self._plans: WeakKeyDictionary[Tool, tuple[object, Plan]] = WeakKeyDictionary()
@@ -75,12 +89,13 @@ class Pipeline:
     async def run(self, call: Call) -> Any:
         """Return the call's result, or raise an error whose message is fit for the caller."""
         wait: Wait | None = None
+        step: Any = None  # The `run` that was reached last, which is to blame for a refusal.
         while call.outcome is None:
             plan, call.sent = self._all_steps, False
             try:
                 if wait:
                     await wait()
-                call.started = time.perf_counter()
+                call.started, step = time.perf_counter(), None
                 plan = self._plan(call, target := await self._resolver.resolve(call))
                 for step in plan.run:
                     if wait := await step(call, target):
@@ -89,11 +104,19 @@ class Pipeline:
                     call.outcome = "tool_error" if call.sent and is_error(call.result) else "ok"
             except BaseException as error:  # noqa: BLE001 (it is raised below, once the steps have seen it)
                 call.error, call.outcome = error, _outcome_of(error, call.sent)
+                if call.outcome == "refused":
+                    reason = error.reason if isinstance(error, Refused) else ""
+                    call.audit["reason"] = reason or (step.__self__.refusal if step else "not_found")
             for finish in plan.finish:
                 finish(call)
         if call.error:
             raise call.error
         return call.result
+
+    def record_refusal(self, call: Call, fields: Json) -> None:
+        """Audit a batch or a script that was refused as a whole, so that none of its calls came here."""
+        call.audit, call.outcome, call.started = fields, "refused", time.perf_counter()
+        self._audit.finish(call)
 
     def _plan(self, call: Call, target: Target) -> Plan:
         config, tool = target.view.config, target.tool
@@ -176,6 +199,8 @@ class Policy(Step):
 class Send(Step):
     """Runs the call: in the gateway if it is a built-in, and otherwise in the upstream, under its names."""
 
+    refusal = "not_sent"
+
     def __init__(self, resolver: Resolver, connect: Connect) -> None:
         self._resolver, self._connect = resolver, connect
 
@@ -191,7 +216,9 @@ class Send(Step):
             params.pop("task", None)  # The gateway offers no tasks of the legacy era.
         # If the client got the upstream's question as it is, its retry would be a new call to confirm.
         # A task's result cannot be a question at all.
-        direct = call.via == "direct" and not (call.confirmed or call.caller.takes_tasks)
+        direct = call.via == "direct" and not (
+            call.confirmed or call.may_wait_long or call.caller.takes_tasks
+        )
         marks = target.tool.marks if target.tool else {}
         request = Request(
             call.method,
@@ -263,23 +290,3 @@ class Redact(Step):
             error.message = redact(error.message)
             if error.code != errors.URL_ELICITATION_REQUIRED:  # The user needs those links whole.
                 error.data = redact_value(error.data)
-
-
-class Audit(Step):
-    """Records one event for each call that has ended, whether it ran or was refused."""
-
-    def __init__(self, activity: Activity) -> None:
-        self._activity = activity
-
-    def finish(self, call: Call) -> None:
-        if call.outcome is None:
-            return
-        if call.target:
-            upstream, name = call.target.upstream, call.target.label
-        else:
-            upstream = call.error.upstream if isinstance(call.error, lookup.NotListedYet) else ""
-            name = lookup.requested_name(call)
-        context, seconds = call.caller.context, time.perf_counter() - call.started
-        self._activity.record(
-            context.identity.name, context.endpoint, upstream, call.method, name[:100], call.outcome, seconds
-        )

@@ -76,6 +76,7 @@ class _Offered:
 def _of_upstream(config: Config, name: str, tools: set[Names]) -> Iterator[Unmatched]:
     settings = config.upstreams[name]
     restrictions = {"exclude": settings.exclude, "confirm": settings.confirm}
+    restrictions["guards"] = tuple(glob for guard in settings.guards for glob in guard.tools)
     grants = {
         "include": settings.include,
         "expose": settings.expose,
@@ -87,9 +88,9 @@ def _of_upstream(config: Config, name: str, tools: set[Names]) -> Iterator[Unmat
             if glob != "*" and not any(test(each, (glob,)) for each in tools):
                 yield Unmatched(f'{name}: "{glob}" in `{key}` matches no tool', key in restrictions)
     originals = {each.original for each in tools}
-    for original in settings.tools:
+    for original, override in settings.tools.items():
         if original not in originals:
-            yield Unmatched(f'{name}: "{original}" in `tools` matches no tool', restricts=False)
+            yield Unmatched(f'{name}: "{original}" in `tools` matches no tool', bool(override.arguments))
 
 
 def _rules(config: Config) -> Iterator[tuple[str, tuple[str, ...], bool]]:

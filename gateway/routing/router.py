@@ -1,7 +1,7 @@
 """The methods that an endpoint serves, in no particular era."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from msgspec import Raw
@@ -17,8 +17,10 @@ from gateway.protocol.caller import Caller, RequestContext
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import InvalidParams, Refused, RpcError, UpstreamError
 from gateway.protocol.messages import list_in, tool_error
+from gateway.routing.audit import new_batch_id
 from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call, Target
 from gateway.routing.description import description_of, listed_tools, listed_tools_with_apps
+from gateway.routing.guards import may_need_approval
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import not_found
 from gateway.routing.runtime import Current
@@ -72,12 +74,20 @@ class Router:
             view = self._current.runtime.views.of(caller.context)
             if view.has_meta_tools and (name != READ_TOOLS or view.settings.read_tools):
                 return await self._call_meta_tool(view, caller, name, params)
-        if caller.takes_tasks:
+        if caller.takes_tasks or (
+            self._current.runtime.config.has_approvals and self._may_wait(caller, name)
+        ):
             view = self._current.runtime.views.of(caller.context)
             return await outlast(
                 self._ledger(view, caller, name, params), self._call_directly(caller, params)
             )
         return await self._call_directly(caller, params)
+
+    def _may_wait(self, caller: Caller, name: str) -> bool:
+        """Whether a direct call may need approval, and its caller has the meta-tools to collect it with."""
+        view = self._current.runtime.views.of(caller.context)
+        tool = view.catalog.tools.get(name)  # Its upstream may still be starting.
+        return view.has_meta_tools and (tool is None or may_need_approval(view.config, tool))
 
     async def _call_directly(self, caller: Caller, params: Json) -> Json:
         try:
@@ -205,6 +215,7 @@ class PipelineToolbox:
     caller: Caller
     meta: Json
     via: Literal["execute_tools", "read_tools"]
+    batch: str = field(default_factory=new_batch_id)
 
     def call(self, name: str, arguments: Arguments, on_progress: Callable[[Json], None]) -> Awaitable[Json]:
         return self.pipeline.run(self._call(name, arguments, on_progress))
@@ -213,6 +224,10 @@ class PipelineToolbox:
         self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[T]]
     ) -> Awaitable[T]:
         return self.pipeline.run(self._call(name, arguments, self.caller.report_progress, run))
+
+    def audit_refusal(self) -> None:
+        call = Call(self.caller, TOOL, {"name": self.via}, self.caller.report_progress, self.via)
+        self.pipeline.record_refusal(call, {"via": self.via, "batch": self.batch, "reason": "invalid_batch"})
 
     def _call(
         self,
@@ -223,4 +238,13 @@ class PipelineToolbox:
     ) -> Call:
         fill, known = (arguments, {}) if callable(arguments) else (None, arguments)
         params = {"name": name, "arguments": known, "_meta": self.meta}
-        return Call(self.caller, TOOL, params, on_progress, self.via, fill, builtin)
+        return Call(
+            self.caller,
+            TOOL,
+            params,
+            on_progress,
+            self.via,
+            fill,
+            builtin,
+            {"via": self.via, "batch": self.batch},
+        )

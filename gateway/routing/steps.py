@@ -9,7 +9,7 @@ from gateway.metatools.arguments import checked, schema_hint
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import check_param_headers
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
-from gateway.routing.call import TOOL, Call, Step, Target, Wait
+from gateway.routing.call import PROMPT, TOOL, Call, Step, Target, Wait
 from gateway.routing.resources import ResourceLinks
 
 if TYPE_CHECKING:
@@ -20,6 +20,8 @@ _NO_LIMITS = LimitSettings()
 
 class Arguments(Step):
     """Fills in a batch item's references and checks its arguments, or checks a direct call's headers."""
+
+    refusal = "invalid_arguments"
 
     def applies(self, call: Call, target: Target) -> bool:
         return call.method == TOOL and not (target.tool and target.tool.exposed and not target.tool.marks)
@@ -39,7 +41,8 @@ class Arguments(Step):
         if call.outcome not in ("tool_error", "protocol_error") or call.via == "direct":
             return
         tool = call.target.tool if call.target else None
-        if not (hint := tool and schema_hint(tool, call.params["arguments"])):
+        written = {name: value for name, value in call.arguments.items() if tool and name not in tool.fixed}
+        if not (hint := tool and schema_hint(tool, written)):
             return
         if isinstance(call.error, RpcError):
             call.error.message += f" {hint}"
@@ -54,6 +57,8 @@ class Arguments(Step):
 
 class Limits(Step):
     """Counts the call against the rate and concurrency limits of its caller and of its upstream."""
+
+    refusal = "limit"
 
     def __init__(self, limiter: Limiter) -> None:
         self._limiter = limiter
@@ -92,11 +97,22 @@ class Trace(Step):
     async def run(self, call: Call, target: Target) -> None:
         assert self._tracer
         meta, headers = call.params.get("_meta", {}), call.caller.context.headers or {}
-        call.span, call.params["_meta"] = self._tracer.start(call.method, target.label, meta, headers)
+        name = target.label if call.method in (TOOL, PROMPT) else ""
+        attributes = {"toolway.upstream": target.upstream, **self._tracer.about_request(call.method, name)}
+        if not call.builtin:
+            instance = target.view.instances[target.upstream]
+            attributes |= self._tracer.about_server(instance.settings.url, instance.version)
+        if "batch" in call.audit:
+            attributes["toolway.batch"] = call.audit["batch"]
+        call.span, call.params["_meta"] = self._tracer.start(
+            f"{call.method} {name}", attributes, meta, headers
+        )
 
     def finish(self, call: Call) -> None:
         if call.span and call.target and self._tracer:
-            self._tracer.end(call.span, call.target.upstream, call.outcome or "waiting")
+            answered = call.outcome == "protocol_error"
+            code = call.error.code if answered and isinstance(call.error, RpcError) else None
+            self._tracer.end(call.span, call.outcome, code)
             call.span = None
 
 

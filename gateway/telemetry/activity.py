@@ -36,6 +36,7 @@ class CallRecord(NamedTuple):
     name: str
     outcome: Outcome
     ms: float
+    details: Mapping[str, object]  # The fields that only some calls have, such as `reason`.
 
 
 class Activity:
@@ -93,17 +94,20 @@ class Activity:
         name: str,
         outcome: Outcome,
         seconds: float,
+        details: Mapping[str, object],
     ) -> None:
         """Note a finished call. It is logged and counted on the loop's next turn, after its answer."""
         if not self._unwritten:
             self._loop.call_soon(self._write)
         ms = round(seconds * 1000, 2)
-        self._unwritten.append(CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms))
+        self._unwritten.append(
+            CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms, details)
+        )
 
     def _write(self) -> None:
         calls, self._unwritten = self._unwritten, []
         self.recent += calls
-        for _, caller, endpoint, upstream, method, name, outcome, ms in calls:
+        for _, caller, endpoint, upstream, method, name, outcome, ms, details in calls:
             self._seconds_of(upstream, outcome).observe(ms / 1000)
             self._log.info(
                 "call",
@@ -114,6 +118,7 @@ class Activity:
                 name=name,
                 outcome=outcome,
                 ms=ms,
+                **details,
             )
 
     def totals(self) -> dict[str, int]:

@@ -20,7 +20,7 @@ _HARMLESS = re.compile(r"[\w.@+-]+")
 def values_for(settings: UpstreamSettings, context: RequestContext, state_dir: Path) -> dict[str, str]:
     if settings.oauth and settings.oauth.exchanges and not context.identity.provider_token:
         raise Refused("It needs a token from the company's provider, and this caller has none.")
-    values = {blank: _value(blank, context, state_dir) for blank in settings.blanks}
+    values = {blank: value_for(blank, context, state_dir) for blank in settings.blanks}
     for blank in settings.blanks_in_args:
         if blank != CALLER_DIR and not _HARMLESS.fullmatch(values[blank]):
             raise Refused(
@@ -30,7 +30,7 @@ def values_for(settings: UpstreamSettings, context: RequestContext, state_dir: P
     return values
 
 
-def _value(blank: str, context: RequestContext, state_dir: Path) -> str:
+def value_for(blank: str, context: RequestContext, state_dir: Path) -> str:
     if blank == CALLER_DIR:
         return str(state_dir / "callers" / _folder_name(context.identity))
     if blank == PERSON:

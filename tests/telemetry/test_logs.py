@@ -8,6 +8,7 @@ import pty
 import re
 import subprocess
 from datetime import datetime
+from unittest.mock import ANY
 
 import pytest
 import structlog
@@ -43,6 +44,7 @@ async def test_a_call_is_one_event_that_says_who_what_and_how_long(serve, upstre
     assert [each["method"] for each in calls] == [*["tools/call"] * 3, "prompts/get", "resources/read"]
     assert [each["name"] for each in calls[:4]] == ["mock__recall", "mock__echo", "mock__echo", "mock__greet"]
     assert PRIVATE not in json.dumps(calls)
+    assert [(each.pop("via"), each.pop("batch")) for each in calls[1:3]] == [("execute_tools", ANY)] * 2
     for call in calls:
         assert datetime.fromisoformat(call.pop("time")).tzinfo
         assert call.pop("ms") > 0

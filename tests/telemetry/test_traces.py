@@ -142,3 +142,30 @@ async def test_without_the_extra_it_says_what_to_install(serve, collector, monke
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.trace", None)
     with pytest.raises(ConfigError, match=r'`telemetry.traces` needs an extra: .*"toolway\[traces\]"'):
         await serve(upstreams={}, telemetry={"traces": collector.url})
+
+
+async def test_spans_follow_the_conventions_for_mcp(traced, collector):
+    async with traced() as served:
+        client = await served.client()
+        await client.run("mock__reply", {"error": {"code": -32000, "message": "no"}})
+        await client.call("direct__reply", {"result": {"content": [], "isError": True}})
+        await client.request("prompts/get", {"name": "mock__greet"})
+        await client.request(
+            "resources/read", {"uri": (await client.request("resources/list"))["resources"][0]["uri"]}
+        )
+    failed, tool_error, prompt, resource = map(attributes, collector.spans)
+    assert (
+        failed.items()
+        >= {
+            "mcp.method.name": "tools/call",
+            "mcp.protocol.version": "2026-07-28",
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": "mock__reply",
+            "network.transport": "tcp",
+            "server.address": "127.0.0.1",
+            "error.type": "-32000",
+            "rpc.response.status_code": "-32000",
+        }.items()
+    )
+    assert (tool_error["error.type"], prompt["gen_ai.prompt.name"]) == ("tool_error", "mock__greet")
+    assert (collector.spans[-1].name, "error.type" in resource) == ("resources/read", False)

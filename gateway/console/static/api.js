@@ -23,7 +23,7 @@ export function latest() {
     running?.abort();
     const mine = (running = new AbortController());
     try {
-      return await get(route, query, AbortSignal.any([mine.signal, AbortSignal.timeout(PATIENCE_MS)]));
+      return await request(route, query, AbortSignal.any([mine.signal, AbortSignal.timeout(PATIENCE_MS)]));
     } catch (error) {
       if (mine.signal.aborted) return null;
       throw error instanceof Refusal ? error : new Error("The gateway does not answer.");
@@ -31,9 +31,14 @@ export function latest() {
   };
 }
 
-async function get(route, query, signal) {
+export function post(route, data) {
+  const body = new Blob([JSON.stringify(data)], { type: "application/json" });
+  return request(route, {}, AbortSignal.timeout(PATIENCE_MS), { method: "POST", body });
+}
+
+async function request(route, query, signal, options = {}) {
   const headers = key.get() ? { Authorization: `Bearer ${asHeader(key.get())}` } : {};
-  const response = await fetch(`console/api/${route}?${new URLSearchParams(query)}`, { headers, signal });
+  const response = await fetch(`console/api/${route}?${new URLSearchParams(query)}`, { ...options, headers, signal });
   const body = await response.json();
   if (!response.ok) throw new Refusal(body.error.message, response.status);
   return body;

@@ -1,6 +1,7 @@
 // Asks for the status while the page is in view, and hands it to each panel.
 
 import { key, latest } from "./api.js";
+import { showApprovals } from "./approvals.js";
 import { showCalls } from "./calls.js";
 import { showCatalog } from "./catalog.js";
 import { showConnect } from "./connect.js";
@@ -11,7 +12,7 @@ import { showUpstreams } from "./upstreams.js";
 
 const REFRESH_MS = 2000;
 const THEME = "toolway.theme";
-const PANELS = [showFigures, showUpstreams, showCalls, showCatalog, showConnect];
+const PANELS = [showApprovals, showFigures, showUpstreams, showCalls, showCatalog, showConnect];
 
 const [endpoint, theme, unlock] = ["endpoint", "theme", "unlock"].map(byId);
 const main = document.querySelector("main");
