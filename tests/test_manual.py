@@ -43,7 +43,7 @@ def test_links_lead_somewhere(page):
     ],
 )
 def test_a_config_example_loads(tmp_path, example):
-    environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", example)}
+    environ = {name: f"the-value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", example)}
     environ["REDIS_URL"] = "redis://cache:6379"
     # The secrets' programs and files are the reader's own, so stand-ins take their places.
     for program in re.findall(r"(?m)^  \w+: \[(\w+),", example) if "secret_commands:" in example else ():

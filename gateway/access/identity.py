@@ -13,7 +13,7 @@ from gateway.access.sign_ins import AccessTokens, Person
 from gateway.config import Config
 from gateway.config.auth import AuthSettings
 from gateway.config.endpoint import EndpointSettings
-from gateway.config.keys import digest_of
+from gateway.config.keys import MIN_KEY_LENGTH, digest_of
 from gateway.protocol.caller import ANYONE, Identity, RequestContext
 from gateway.protocol.errors import Forbidden, Unauthorized
 from gateway.store.vault import Vault
@@ -117,7 +117,7 @@ class Gatekeeper:
 
         The config cannot tell that a hash stands for a short key, so the length is checked here.
         """
-        return self._keys.get(digest_of(key))
+        return self._keys.get(digest_of(key)) if len(key) >= MIN_KEY_LENGTH else None
 
     def identity_named(self, key_name: str) -> Identity:
         """For a command that has read the config, and so needs no key."""

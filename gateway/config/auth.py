@@ -6,7 +6,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from gateway.config.fields import Globs, Limits, LocalPath, Settings, Strings, WebUrl, switched
-from gateway.config.keys import HASH_PREFIX, digest_in, digest_of
+from gateway.config.keys import HASH_PREFIX, digest_in, digest_of, guessable_because
 from gateway.config.oauth import Params, Scopes
 
 
@@ -44,6 +44,11 @@ class KeySettings(Grant):
             raise ValueError("a key is printable ASCII, since it travels in a header")
         if key.lower().startswith(HASH_PREFIX) and not digest_in(key):
             raise ValueError(f"expected {HASH_PREFIX} and 64 hexadecimal digits")
+        if not digest_in(key) and (reason := guessable_because(key)):
+            raise ValueError(
+                f"this key could be guessed: {reason}; make one with `toolway key add NAME --rotate`, "
+                "or with `openssl rand -hex 24` for a variable"
+            )
         return key
 
     @property

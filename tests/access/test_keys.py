@@ -6,23 +6,24 @@ import json
 import pytest
 
 from gateway.config import ConfigError
-from tests.support.client import Client
+from tests.support.client import Client, strong
 from tests.support.teams import callers, keys, knock
 
 
 async def test_only_a_known_bearer_key_gets_in(serve):
     gateway = await serve(upstreams={}, auth=keys("alice"))
-    for header in ("Bearer alice-key", "bearer   alice-key"):
+    key = strong("alice-key")
+    for header in (f"Bearer {key}", f"bearer   {key}"):
         assert await knock(gateway, Authorization=header) == (200, None, None)
-    for header in ("", "Bearer", "alice-key", "Basic alice-key"):
+    for header in ("", "Bearer", key, f"Basic {key}"):
         assert (await knock(gateway, Authorization=header))[:2] == (401, 'Bearer realm="toolway"')
-    for wrong in ("alice", "alice-ke", "ALICE-KEY", "alice-key2", "a.b.c", "schlüssel"):
+    for wrong in ("alice", key[:-1], key.upper(), f"{key}2", "a.b.c", "schlüssel"):
         assert await knock(gateway, key=wrong) == (
             401,
             'Bearer error="invalid_token"',
             "The key is not known.",
         )
-    assert (await knock(gateway, "/mcp?access_token=alice-key"))[0] == 401
+    assert (await knock(gateway, f"/mcp?access_token={key}"))[0] == 401
 
 
 async def test_a_session_id_is_no_credential(serve, http):
@@ -42,15 +43,17 @@ async def test_keys_alone_publish_no_sign_in_metadata(serve, http):
 
 
 async def test_the_environments_key_turns_auth_on_even_over_none(serve):
-    gateway = await serve({"upstreams": {}, "auth": "none"}, {"TOOLWAY_KEY": "from-outside"})
-    assert [(await knock(gateway, key=key))[0] for key in (None, "from-outside")] == [401, 200]
+    gateway = await serve({"upstreams": {}, "auth": "none"}, {"TOOLWAY_KEY": "a-key-from-outside"})
+    assert [(await knock(gateway, key=key))[0] for key in (None, "a-key-from-outside")] == [401, 200]
 
 
 async def test_the_metrics_need_their_own_key_or_an_admins(serve, http):
     auth = keys("alice", ops={"admin": True}, scraper={"metrics": True}, suspended={"allow": []})
     gateway, statuses = await serve(upstreams={}, auth=auth), {}
     for name in auth["keys"]:
-        async with http.get(f"{gateway.url}/metrics", headers={"Authorization": f"Bearer {name}-key"}) as got:
+        async with http.get(
+            f"{gateway.url}/metrics", headers={"Authorization": "Bearer " + strong(f"{name}-key")}
+        ) as got:
             statuses[name] = got.status
     assert statuses == {"alice": 403, "ops": 200, "scraper": 200, "suspended": 403}
     assert await knock(gateway, key="scraper-key") == (403, None, "This key reads /metrics and nothing else.")
@@ -76,7 +79,7 @@ async def test_a_key_revoked_while_its_request_arrives_runs_nothing(serve, upstr
 @pytest.mark.parametrize(
     ("auth", "said"),
     [
-        ({"keys": {"a": "same", "b": "same"}}, "give each caller their own"),
+        ({"keys": {"a": "same-key", "b": "same-key"}}, "give each caller their own"),
         ({"keys": {"a": " "}}, "the key is empty"),
         ({"keys": {"a": "schlüssel"}}, "printable ASCII"),
         (keys(a={"deny": ["delete"]}), 'write "delete/*" or "*/delete"'),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gateway.config import ConfigError, load_config, watch
+from tests.support.client import strong
 from tests.support.running import as_process, eventually, toolway, write_config
 from tests.support.teams import keys, knock
 
@@ -69,7 +70,7 @@ async def test_a_reload_that_ran_out_of_descriptors_is_tried_again(serve, monkey
 
 
 async def test_an_unset_variable_blocks_no_revocation_and_a_rejected_file_shows_everywhere(tmp_path, http):
-    headers = {"Authorization": "Bearer ops-key"}
+    headers = {"Authorization": f"Bearer {strong('ops-key')}"}
 
     async def page(path):
         async with http.get(gateway.url + path, headers=headers) as response:

@@ -142,8 +142,8 @@ async def test_state_follows_the_subject_whatever_the_name_or_the_token(serve, u
     first, again, *namesakes = [await gateway.client(key=key) for key in (*tokens, "alice-key")]
     await first.run("up__remember", {"value": "mine"})
     assert await again.run("up__recall") == "mine"
-    for namesake in namesakes:
-        assert (await whoami(namesake))["headers"]["X-User"] == "alice"
+    for namesake, name in zip(namesakes, ("jwt+alice", "alice"), strict=True):
+        assert (await whoami(namesake))["headers"]["X-User"] == name
         assert await namesake.run("up__recall") == "nothing"
 
 

@@ -110,18 +110,18 @@ async def test_check_names_whom_it_waits_for_and_waits_as_long_as_the_config_say
     assert "bytes" not in ran.out
 
 
-async def test_check_shows_each_upstream_and_warns_of_idle_globs(configure):
+async def test_check_shows_each_upstream_and_fails_for_idle_restrictions(configure):
     configure(
         {"exclude": ["nothing_*"], "expose": "echo", "prefix": "p" * 40},
         auth={"keys": {"alice": {"key": "alice-key", "deny": ["up/drop_*", "up/greet"]}}},
     )
     ran = await command("check")
     _, row, *warnings = ran.out.splitlines()
-    assert (ran.code, row.split()[:5]) == (0, ["up", "ready", "2025-11-25", "13", "1"])
+    assert (ran.code, row.split()[:5]) == (1, ["up", "ready", "2025-11-25", "13", "1"])
     assert warnings == [
-        'warning: up: "nothing_*" in `exclude` matches no tool',
         f"warning: {'p' * 40}__echo is over 40 characters; rename it, or clients may cut it",
-        'warning: auth.keys.alice: "up/drop_*" matches nothing',
+        'error: up: "nothing_*" in `exclude` matches no tool',
+        'error: auth.keys.alice: "up/drop_*" matches nothing',
     ]
 
 
@@ -198,7 +198,7 @@ async def test_a_command_uses_the_running_gateway(serve, monkeypatch):
 
 
 async def test_a_command_says_when_the_running_gateway_has_another_key(serve):
-    gateway = await serve(upstreams={}, auth={"keys": {"a": "started-with"}})
+    gateway = await serve(upstreams={}, auth={"keys": {"a": "started-with-key"}})
     gateway.config.write_text(f"upstreams: {{}}\nserver: {{port: {gateway.url.split(':')[-1]}}}")
     ran = await command("search", "-c", gateway.config)
     assert (ran.code, "Give TOOLWAY_KEY" in ran.err) == (1, True)
@@ -227,4 +227,4 @@ async def test_call_names_a_mistake(configure, arguments, message):
 async def test_a_name_that_the_locale_cannot_show_is_escaped(configure):
     configure({"exclude": "café"})
     ran = await toolway("check", environ={"PYTHONIOENCODING": "ascii"})
-    assert (ran.returncode, '"caf\\xe9" in `exclude`' in ran.stdout) == (0, True)
+    assert (ran.returncode, '"caf\\xe9" in `exclude`' in ran.stdout) == (1, True)

@@ -12,7 +12,7 @@ from gateway.importer.importing import import_servers
 
 URL = "http://127.0.0.1:8000/mcp"
 OPEN = "upstreams: {}\n"
-KEYED = OPEN + "auth: {keys: {alice: hush-alice}}\n"
+KEYED = OPEN + "auth: {keys: {alice: hush-alice-7Hq2xVn9}}\n"
 ROUTED = OPEN + "endpoints: {main: {path: /mcp}, org: {path: '/mcp/{org}'}}\n"
 
 
@@ -99,13 +99,16 @@ def test_import_knows_each_snippet_as_the_gateway(connect, client, flags):
 
 
 def test_the_public_url_the_endpoint_and_its_route_values(connect):
-    config = ROUTED + "server: {public_url: 'https://mcp.example.com/'}\n"
+    config = ROUTED + "server: {public_url: 'https://mcp.example.com/'}\nauth: none\n"
     result = connect(config, "Cursor", "-e", "org", "--param", "org=a b", "--json")
     assert entry_in(json.loads(result.stdout)["snippet"]) == {"url": "https://mcp.example.com/mcp/a%20b"}
 
 
 def test_a_client_that_signs_in_gets_no_header(connect):
-    config = OPEN + "auth: {jwt: {issuer: 'https://id.example.com'}, keys: {m: {key: hush, metrics: true}}}\n"
+    config = (
+        OPEN
+        + "auth: {jwt: {issuer: 'https://id.example.com'}, keys: {m: {key: hush-7Hq2xVn9RbT4, metrics: true}}}\n"
+    )
     assert entry_in(connect(config, "cursor").stdout) == {"url": URL}
 
 

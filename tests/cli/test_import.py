@@ -276,7 +276,9 @@ def test_names_are_cleaned_and_never_collide(mover):
     ],
 )
 def test_an_entry_for_the_gateway_is_skipped(mover, entry):
-    mover.config.write_text("server: {port: 9000, public_url: 'https://mcp.example.com'}\nupstreams:\n")
+    mover.config.write_text(
+        "server: {port: 9000, public_url: 'https://mcp.example.com'}\nauth: none\nupstreams:\n"
+    )
     others = {"near": {"url": "http://localhost:8000/mcp"}, "far": {"url": "https://mcp.example.com.au/mcp"}}
     assert list(mover.move({"me": entry} | others)) == ["near", "far"]
     assert mover.notes["me"] == "it points at the gateway itself"
@@ -302,7 +304,7 @@ def test_a_bad_entry_costs_only_itself(mover, entry, note):
 
 
 def test_what_the_config_rules_out_arrives_disabled(mover):
-    mover.config.write_text("redis: redis://cache\nauth: {keys: {me: mine}}\nupstreams: {}\n")
+    mover.config.write_text("redis: redis://cache\nauth: {keys: {me: 7Hq2xVn9RbT4mZw5}}\nupstreams: {}\n")
     assert mover.move(ONE | {"chat": {"url": "https://h.example", "oauth": {"enabled": True}}}) == {}
     assert "stateless: true" in mover.notes["new"]
     assert "identity: shared" in mover.notes["chat"]

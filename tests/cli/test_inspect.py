@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.support import mock
-from tests.support.client import text_of
+from tests.support.client import strong, text_of
 from tests.support.commands import run
 from tests.support.programs import INSPECTOR_SETTINGS, NODE_PROGRAMS
 from tests.support.running import TOOLWAY, environment, eventually, free_port, toolway, write_config
@@ -52,7 +52,7 @@ def test_a_piped_answer_is_encoded_into_the_url_and_the_key_is_in_a_private_file
     seen = json.loads(given.read_text())
     assert (ran.code, ran.err.startswith(QUESTION)) == (0, True)
     assert seen["mcpServers"]["org"]["url"] == url + "a%20b%26%C3%A9"
-    assert seen["mcpServers"]["org"]["headers"] == {"Authorization": "Bearer alice-key"}
+    assert seen["mcpServers"]["org"]["headers"] == {"Authorization": f"Bearer {strong('alice-key')}"}
     assert (seen["argv"], seen["mode"]) == (["--web", "--config", seen["file"]], 0o600)
     assert not os.access(seen["file"], os.F_OK)
 

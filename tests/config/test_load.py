@@ -49,12 +49,12 @@ def test_the_file_wins_over_the_environments_state_folder(load):
 
 
 @pytest.mark.parametrize(
-    ("auth", "others"), [("", []), ("auth: none", []), ("auth: {keys: {a: other}}", ["a"])]
+    ("auth", "others"), [("", []), ("auth: none", []), ("auth: {keys: {a: 7Hq2xVn9RbT4mZw5}}", ["a"])]
 )
 def test_the_environments_key_adds_an_admin(load, auth, others):
-    keys = load(f"upstreams:\nserver: {{host: 0.0.0.0}}\n{auth}", TOOLWAY_KEY="mine").access.keys
+    keys = load(f"upstreams:\nserver: {{host: 0.0.0.0}}\n{auth}", TOOLWAY_KEY="mine-7Hq2xVn9RbT4").access.keys
     assert list(keys) == [*others, "TOOLWAY_KEY"]
-    assert (keys["TOOLWAY_KEY"].key, keys["TOOLWAY_KEY"].admin) == ("mine", True)
+    assert (keys["TOOLWAY_KEY"].key, keys["TOOLWAY_KEY"].admin) == ("mine-7Hq2xVn9RbT4", True)
 
 
 @pytest.mark.parametrize("key", ["", " \n"])
@@ -69,7 +69,7 @@ def test_an_empty_key_does_not_open_the_gateway(load, key):
         ("tool-search: {}", "tool-search", "tool_search"),
         ("server: {Port: 1}", "server.Port", "port"),
         ("endpoints: {a: {path: /a, tool_search: {rank: x}}}", "endpoints.a.tool_search.rank", "ranking"),
-        ("auth: {keys: {a: {key: k, alow: x}}}", "auth.keys.a.alow", "allow"),
+        ("auth: {keys: {a: {key: 7Hq2xVn9RbT4mZw5, alow: x}}}", "auth.keys.a.alow", "allow"),
         ("auth: {jwt: {issuer: 'http://h', rules: [{scopes: x}]}}", "auth.jwt.rules.0.scopes", "scope"),
     ],
 )
@@ -148,8 +148,14 @@ def test_a_bad_upstream_gets_one_line_with_the_fix(problems, settings, problem):
         ("auth: {keys: {}}", "auth: give `keys`, `login` or `jwt`, or say `auth: none`"),
         ("auth: {keys: {a: ''}}", "auth.keys.a.key: the key is empty"),
         ("auth: {keys: [a]}", "auth.keys: expected `key: value` pairs"),
-        ("auth: {keys: {a: k, b: k}}", "auth: the keys of a and b are the same"),
-        ("auth: {keys: {a: {key: k, allow: files}}}", "auth.keys.a.allow: globs match upstream/name"),
+        (
+            "auth: {keys: {a: 7Hq2xVn9RbT4mZw5, b: 7Hq2xVn9RbT4mZw5}}",
+            "auth: the keys of a and b are the same",
+        ),
+        (
+            "auth: {keys: {a: {key: 7Hq2xVn9RbT4mZw5, allow: files}}}",
+            "auth.keys.a.allow: globs match upstream/name",
+        ),
         ("  a: {url: 'http://h', forward_headers: Cookie}", "upstreams.a.forward_headers: Cookie is the"),
         ("  a: {url: 'http://h', forward_headers: Host}", "upstreams.a.forward_headers: Host belongs to"),
     ],

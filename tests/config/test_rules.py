@@ -21,7 +21,7 @@ JWT = "auth: {jwt: {issuer: 'https://id.example.com'%s}}\n"
             PLAIN + "server: {allowed_hosts: ['${route.org}']}",
             "2: server.allowed_hosts.0: ${route.org} can only be used",
             "${route.org}",
-            "h",
+            "localhost",
         ),
         (
             "upstreams:\n  Gateway: {command: x}",
@@ -42,13 +42,13 @@ JWT = "auth: {jwt: {issuer: 'https://id.example.com'%s}}\n"
             "x, stateless: true,",
         ),
         (
-            "auth: {keys: {a: k}}\nupstreams:\n  a: {url: 'http://h', oauth: true}",
+            "auth: {keys: {a: 7Hq2xVn9RbT4mZw5}}\nupstreams:\n  a: {url: 'http://h', oauth: true}",
             "3: upstreams.a.oauth: every caller would act as the person who ran `toolway login`; say",
             "true",
             "true, identity: shared",
         ),
         (
-            "auth: {keys: {a: k}}\nupstreams:\n  a: {url: 'http://h', oauth: {}}",
+            "auth: {keys: {a: 7Hq2xVn9RbT4mZw5}}\nupstreams:\n  a: {url: 'http://h', oauth: {}}",
             "3: upstreams.a.oauth: every caller",
             "{}",
             "{grant: client_credentials, client_id: a, client_secret: b, issuer: 'http://i'}",
@@ -95,7 +95,12 @@ JWT = "auth: {jwt: {issuer: 'https://id.example.com'%s}}\n"
             "*x/",
             "*",
         ),
-        (PLAIN + "auth: {keys: {a: {key: k, deny: [f/rm]}}}", '2: auth.keys.a.deny: "f/rm"', "f/", "files/"),
+        (
+            PLAIN + "auth: {keys: {a: {key: 7Hq2xVn9RbT4mZw5, deny: [f/rm]}}}",
+            '2: auth.keys.a.deny: "f/rm"',
+            "f/",
+            "files/",
+        ),
         (PLAIN + JWT % ", rules: [{deny: [f/rm]}]", '2: auth.jwt.rules.0.deny: "f/rm"', "f/", "files/"),
         (
             PUBLIC + "#",

@@ -33,7 +33,10 @@ def upstream(settings):
             {"hush-1", "hush-2"},
         ),
         (upstream("command: x, env: {TOKEN: '${UNSET:-hush-1}'}"), {"hush-1"}),
-        ("upstreams:\nauth: {keys: {a: hush-1}}\nredis: 'redis://:hush-2@h'", {"hush-1", "hush-2"}),
+        (
+            "upstreams:\nauth: {keys: {a: 7Hq2xVn9RbT4mZw5}}\nredis: 'redis://:hush-2@h'",
+            {"7Hq2xVn9RbT4mZw5", "hush-2"},
+        ),
         (
             upstream("url: 'http://h/?org=${route.org}&k=hush-1', headers: {X-User: '${caller.name}'}"),
             {"hush-1"},
@@ -49,11 +52,14 @@ def test_the_values_to_hide(load, text, secrets):
 
 
 def test_the_admin_key_is_hidden(load):
-    assert load("upstreams:", TOOLWAY_KEY="hush-1\n").secrets == {"hush-1"}
+    assert load("upstreams:", TOOLWAY_KEY="7Hq2xVn9RbT4mZw5\n").secrets == {"7Hq2xVn9RbT4mZw5"}
 
 
 def test_the_gateways_own_address_is_not_hidden(load):
-    assert load("upstreams:\nserver:\n  public_url: ${URL}", URL="https://mcp.example.com").secrets == set()
+    assert (
+        load("upstreams:\nauth: none\nserver:\n  public_url: ${URL}", URL="https://mcp.example.com").secrets
+        == set()
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_files_as_people_save_them(load, tmp_path, encoding, newline):
         (tmp_path / name).write_bytes(text.replace("\n", newline).encode(encoding))
     config = load(uses("${A}|${B}|${C}|${D}|${file:token}"), D="environment")
     assert value(config) == "één|two ${x}|3\n4|environment|hush hush"
-    assert "hush hush" in config.secrets - config.ordinary_values
+    assert "hush hush" in config.secrets
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_every_unset_variable_is_named_with_its_key(problems):
     assert problems(text, TOKEN="").splitlines() == [
         f"3: upstreams.a.url: the variable HOST is not set; {fix}: ${{HOST:-default}}",
         f"3: upstreams.a.url: the variable FOLDER is not set; {fix}: ${{FOLDER:-default}}",
-        f"5: upstreams.a.headers.Authorization: the variable TOKEN is empty; {fix}: ${{TOKEN:-default}}",
+        "5: upstreams.a.headers.Authorization: the variable TOKEN is empty; set it",
     ]
 
 

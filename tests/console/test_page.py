@@ -11,7 +11,7 @@ from tests.support.running import eventually
 
 pytestmark = pytest.mark.external
 
-KEYS = {"ops": {"key": "the-admin-key", "admin": True}, "user": "the-users-key"}
+KEYS = {"ops": {"key": "the-admin-key-7Hq2xVn9", "admin": True}, "user": "the-users-key-7Hq2xVn9"}
 KEYWORD = {"ranking": "keyword"}
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
 
@@ -127,21 +127,21 @@ async def test_with_auth_it_asks_for_an_admin_key_and_forgets_a_revoked_one(visi
         assert "mock" not in await page.content()
         assert await page.evaluate("sessionStorage.length + localStorage.length") == 0
 
-    for key, refusal in [("ключ", "not known"), ("the-users-key", "admin: true")]:
+    for key, refusal in [("ключ", "not known"), ("the-users-key-7Hq2xVn9", "admin: true")]:
         await enter(key)
         await expect(page.locator("#refusal")).to_contain_text(refusal)
         await assert_locked()
-    await enter("the-admin-key")
+    await enter("the-admin-key-7Hq2xVn9")
     await expect(names(page)).to_have_count(10)
     await page.reload()
     await expect(names(page)).to_have_count(10)
-    assert "the-admin-key" not in await page.content()
+    assert "the-admin-key-7Hq2xVn9" not in await page.content()
 
     await page.get_by_role("button", name="Lock").click()
     await assert_locked()
-    await enter("the-admin-key")
+    await enter("the-admin-key-7Hq2xVn9")
     await expect(names(page)).to_have_count(10)
-    await served.reload(served.config.read_text().replace("the-admin-key", "a-newer-key"))
+    await served.reload(served.config.read_text().replace("the-admin-key-7Hq2xVn9", "a-newer-key-7Hq2xVn9"))
     await assert_locked()
 
 

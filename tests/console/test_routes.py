@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.client import text_of
+from tests.support.client import strong, text_of
 from tests.support.mock import TOOLS, tool
 from tests.support.running import eventually
 
@@ -16,7 +16,7 @@ KEYS = {
 
 
 async def data(served, route, status=200, key=None, **query):
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    headers = {"Authorization": f"Bearer {strong(key)}"} if key else {}
     async with served.http.get(
         f"{served.url}/console/api/{route}", params=query, headers=headers
     ) as response:

@@ -189,7 +189,7 @@ async def test_a_changed_file_is_read_again_and_a_damaged_one_leaves_the_tools(s
 
 async def test_policy_forwarded_headers_caller_values_and_reload_apply(serve, entry, service):
     upstream = entry(SHOP, **DIRECT, headers={"X-User": "${caller.name}"}, forward_headers="X-Trace")
-    keys = {"ann": {"key": "a" * 32, "deny": "api/clear"}, "bob": {"key": "b" * 32}}
+    keys = {"ann": {"key": "ann-key", "deny": "api/clear"}, "bob": {"key": "bob-key"}}
     gateway = await serve(upstreams={"api": upstream}, auth={"keys": keys})
     ann, bob = [await gateway.client(key=each["key"], headers={"X-Trace": "t"}) for each in keys.values()]
     assert ("clear" in await ann.tools(), "clear" in await bob.tools()) == (False, True)

@@ -24,7 +24,7 @@ async def gateway(serve, up):
         "allowed_hosts": ["toolway"],
         "max_request_bytes": 100_000,
     }
-    return await serve(upstreams={"up": {"url": up.url, "expose": ["*"]}}, server=server)
+    return await serve(upstreams={"up": {"url": up.url, "expose": ["*"]}}, server=server, auth="none")
 
 
 async def test_health_needs_no_key_and_survives_a_dead_upstream(serve, http):
@@ -78,10 +78,10 @@ async def test_origin_and_host(gateway, http, headers, status, setting):
 
 
 async def test_the_public_url_is_an_allowed_host_and_with_a_key_any_host_is(serve, http):
-    public = await serve(upstreams={}, server={"public_url": "https://mcp.example.com"})
-    keyed = await serve(upstreams={}, environ={"TOOLWAY_KEY": "secret-key"})
+    public = await serve(upstreams={}, server={"public_url": "https://mcp.example.com"}, auth="none")
+    keyed = await serve(upstreams={}, environ={"TOOLWAY_KEY": "7Hq2xVn9RbT4mZw5"})
     for gateway, host in ((public, "mcp.example.com"), (keyed, "anything")):
-        headers = {"Host": host, "Authorization": "Bearer secret-key"}
+        headers = {"Host": host, "Authorization": "Bearer 7Hq2xVn9RbT4mZw5"}
         async with http.post(gateway.url + "/mcp", json=PING, headers=headers) as response:
             assert response.status == 200
 

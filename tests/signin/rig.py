@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
+from tests.support.client import strong
 from tests.support.issuer import DISCOVERY, MockIssuer
 
 APP = {"client_id": "toolway", "client_secret": "the-apps-secret"}
@@ -141,7 +142,7 @@ class Browser:
 
     async def sign_in(self, url, key):
         await self.open(url)
-        return await self.press("Sign in with the key", {"key": key})
+        return await self.press("Sign in with the key", {"key": strong(key)})
 
 
 @dataclass

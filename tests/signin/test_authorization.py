@@ -7,6 +7,7 @@ import pytest
 from joserfc.jwk import ECKey
 
 from tests.signin.rig import CALLBACK, App
+from tests.support.client import strong
 from tests.support.teams import KEYWORD, keys, knock, whoami
 
 
@@ -232,11 +233,13 @@ async def test_a_person_signs_in_with_a_key_for_as_long_as_it_is_theirs(serve, b
     config = {"upstreams": {}, "auth": {"login": True, **keys("alice", scraper={"metrics": True})}}
     gateway = await serve(config)
     app = await App(gateway).register()
-    for key in ("wrong", "scraper-key", ""):
+    for key in ("wrong", strong("scraper-key"), ""):
         assert (await browser.sign_in(app.url(), key)).status == 403
     await browser.open(app.url())
-    assert (await browser.press("Sign in", {"key": "alice-key"}, origin="http://127.0.0.1:1")).status == 403
-    _, tokens = await app.refresh(await app.sign_in(browser, " alice-key "))
+    assert (
+        await browser.press("Sign in", {"key": strong("alice-key")}, origin="http://127.0.0.1:1")
+    ).status == 403
+    _, tokens = await app.refresh(await app.sign_in(browser, f" {strong('alice-key')} "))
     assert await status_of(gateway, tokens) == 200
     browser.http.cookie_jar.clear()
     assert (await browser.sign_in(app.url(), tokens["access_token"])).status == 403

@@ -11,6 +11,11 @@ META = "io.modelcontextprotocol/"
 ASKABLE = {"elicitation": {"form": {}, "url": {}}, "sampling": {}, "roots": {}}
 
 
+def strong(key):
+    """Tests write `alice-key`, which the gateway would refuse as guessable. The helpers lengthen it."""
+    return f"{key}-7Hq2xVn9RbT4" if key.endswith("-key") else key
+
+
 class RpcFailure(Exception):
     def __init__(self, error, status):
         super().__init__(f"HTTP {status}: {error}")
@@ -77,7 +82,7 @@ class Client:
     def headers_for(self, message=None):
         headers = {"Accept": "application/json, text/event-stream", "MCP-Protocol-Version": self.version}
         if self.key:
-            headers["Authorization"] = f"Bearer {self.key}"
+            headers["Authorization"] = f"Bearer {strong(self.key)}"
         if self.session:
             headers["Mcp-Session-Id"] = self.session
         if self.version == MODERN and message:

@@ -17,17 +17,28 @@ from gateway.app import Gateway
 from gateway.config import load_config
 from gateway.server.listener import bind
 from gateway.telemetry.logs import configure_logs
-from tests.support.client import MODERN, Client
+from tests.support.client import MODERN, Client, strong
 
 TOOLWAY = [sys.executable, "-m", "gateway"]
 NO_MODEL = {"TOOLWAY_SEARCH_MODEL": "none"}  # A test that wants a sentence model names it in its config.
+
+
+def _with_strong_keys(config):
+    auth = config.get("auth")
+    if not (isinstance(auth, dict) and isinstance(auth.get("keys"), dict)):
+        return config
+    keys = {
+        name: strong(key) if isinstance(key, str) else {**key, "key": strong(key["key"])}
+        for name, key in auth["keys"].items()
+    }
+    return {**config, "auth": {**auth, "keys": keys}}
 
 
 def write_config(folder, config):
     """`config` is YAML text, or the data. The file is replaced in one step."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.new").write_text(
-        config if isinstance(config, str) else yaml.safe_dump(config, sort_keys=False)
+        config if isinstance(config, str) else yaml.safe_dump(_with_strong_keys(config), sort_keys=False)
     )
     return (folder / "config.new").replace(folder / "config.yaml")
 

@@ -4,7 +4,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.client import RpcFailure
+from tests.support.client import RpcFailure, strong
 from tests.support.mock import text
 from tests.support.running import eventually
 
@@ -118,7 +118,9 @@ async def test_with_auth_it_takes_a_key_that_can_call_no_tool(serve, upstream, h
         ("metrics-key", 200),
         ("admin-key", 200),
     ]:
-        async with http.get(f"{served.url}/metrics", headers={"Authorization": f"Bearer {key}"}) as response:
+        async with http.get(
+            f"{served.url}/metrics", headers={"Authorization": f"Bearer {strong(key)}"}
+        ) as response:
             assert (response.status, "toolway_" in await response.text()) == (status, status == 200)
     with pytest.raises(RpcFailure, match="HTTP 403"):
         await (await served.client(key="metrics-key")).run("mock__echo")
