@@ -9,6 +9,8 @@ from gateway.config.fields import Globs, Limits, LocalPath, Settings, Strings, W
 from gateway.config.keys import HASH_PREFIX, digest_in, digest_of, guessable_because
 from gateway.config.oauth import Params, Scopes
 
+_GOOGLE = "https://accounts.google.com"
+
 
 class Grant(Settings):
     """What a key or a rule gives its callers."""
@@ -72,6 +74,14 @@ class JwtRule(Grant):
             if isinstance(value, str) and ", " in value:
                 raise ValueError('write several values as a list, [a, b], and one with a comma as ["a, b"]')
         return claims
+
+    @model_validator(mode="after")
+    def _cannot_be_avoided(self) -> Self:
+        if self.scope and (self.deny or self.read_only) and not (self.allow or self.admin):
+            raise ValueError(
+                "a client could avoid this restriction by leaving out the scope; tie it to `claims`"
+            )
+        return self
 
     @property
     def restricts(self) -> bool:
@@ -175,6 +185,12 @@ class AuthSettings(Settings):
             raise ValueError("`login: true` signs people in with their keys, so give `keys`, or a provider")
         if not (self.keys or self.jwt or self.login):
             raise ValueError("give `keys`, `login` or `jwt`, or say `auth: none`")
+        if (provider := self.provider) and provider.issuer == _GOOGLE:
+            grants = [rule for rule in provider.rules if rule.allow or rule.admin]
+            if not all(rule.claims for rule in grants):
+                raise ValueError(
+                    "anyone can have a Google account; give each rule `claims: {hd: example.com}`"
+                )
         owners: dict[bytes, str] = {}
         for name, settings in self.keys.items():
             if (owner := owners.setdefault(settings.digest, name)) != name:

@@ -85,6 +85,14 @@ async def test_a_key_revoked_while_its_request_arrives_runs_nothing(serve, upstr
         (keys(a={"deny": ["delete"]}), 'write "delete/*" or "*/delete"'),
         (keys(a={"deny": ["typo/*"]}), "names no upstream"),
         ({"jwt": {"issuer": "http://127.0.0.1", "rules": [{"scope": "read write"}]}}, "expected one scope"),
+        (
+            {"jwt": {"issuer": "http://127.0.0.1", "rules": [{"scope": "a", "deny": "*"}]}},
+            "tie it to `claims`",
+        ),
+        (
+            {"login": {"issuer": "https://accounts.google.com", "client_id": "a", "rules": [{"allow": "*"}]}},
+            "Google account",
+        ),
     ],
 )
 async def test_auth_that_would_not_do_what_it_says_is_a_config_error(serve, auth, said):

@@ -107,7 +107,7 @@ def test_the_public_url_the_endpoint_and_its_route_values(connect):
 def test_a_client_that_signs_in_gets_no_header(connect):
     config = (
         OPEN
-        + "auth: {jwt: {issuer: 'https://id.example.com'}, keys: {m: {key: hush-7Hq2xVn9RbT4, metrics: true}}}\n"
+        + "auth: {jwt: {issuer: 'https://id.example'}, keys: {m: {key: hush-7Hq2xVn9RbT4, metrics: true}}}\n"
     )
     assert entry_in(connect(config, "cursor").stdout) == {"url": URL}
 

@@ -40,7 +40,8 @@ def test_it_accepts_the_projects_configs(errors, tmp_path):
         "upstreams: {a: {url: 'http://h', oauth: true, limits: {concurrent_calls: '${PORT}'}, prefix: ''}}",
         "upstreams: {a: {command: x, args: [1, 3.10, no, null], env: {A: 1}, exclude: rm, roots: client}}",
         "x-base: &base {command: x, timeout: 5m}\nserver:\nupstreams:\n  a:\n    <<: *base\n    args:\n",
-        "upstreams:\nauth: {keys: {a: 7Hq2xVn9RbT4mZw5, b: {key: 7203958164027351, claims: {org: 7, team: [8]}}}}",
+        "upstreams:\nauth: {keys: {a: 7Hq2xVn9RbT4mZw5, "
+        "b: {key: 7203958164027351, claims: {org: 7, team: [8]}}}}",
     ],
 )
 def test_it_accepts_what_the_loader_accepts(errors, load, text):
