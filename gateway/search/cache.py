@@ -6,8 +6,9 @@ index: it is a mask over these.
 """
 
 import asyncio
+from bisect import bisect_right
 from collections.abc import Collection, Sequence
-from itertools import chain
+from itertools import accumulate
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -123,8 +124,7 @@ class EndpointSearch:
             groups = [each if each in common else len(each.searchable) for each in listings]
             similarities = self.model.similarities(query, [*groups, *private])
         positions, weak = ranker(self._indexes.ranking).rank(query, parts, count, similarities)
-        tools = list(chain.from_iterable(each.searchable for each in [*listings, *private]))
-        return Found([tools[position] for position in positions], weak)
+        return Found(_tools_at(positions, [*listings, *private]), weak)
 
     async def _refresh(self, shared: Sequence[Listing]) -> _SharedIndex:
         async def build() -> _SharedIndex:
@@ -133,6 +133,15 @@ class EndpointSearch:
 
         # A thread cannot be cancelled, so a build keeps its lock and its result even if the search is.
         return await asyncio.shield(build())
+
+
+def _tools_at(positions: list[int], listings: list[Listing]) -> list[Tool]:
+    starts = list(accumulate((len(each.searchable) for each in listings), initial=0))
+    numbers = [bisect_right(starts, position) - 1 for position in positions]
+    return [
+        listings[at].searchable[position - starts[at]]
+        for position, at in zip(positions, numbers, strict=True)
+    ]
 
 
 class SearchCaches:

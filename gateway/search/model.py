@@ -28,9 +28,9 @@ _BATCH = 32  # tools; listings take turns, so that a large one does not hold up 
 
 
 class _Embedding(NamedTuple):
-    """The work on one listing. Its result is the tools' vectors, or None if the model cannot be used."""
+    """The work on one listing, and the time until which a search waits for it."""
 
-    task: asyncio.Task[Any]
+    task: asyncio.Task[None]
     deadline: float
 
 
@@ -48,6 +48,7 @@ class SentenceModel:
         self._loading: asyncio.Task[VectorFile | None] | None = None
         self._downloading = asyncio.Event()
         self._embeddings: weakref.WeakKeyDictionary[Listing, _Embedding] = weakref.WeakKeyDictionary()
+        self._vectors: weakref.WeakKeyDictionary[Listing, Any] = weakref.WeakKeyDictionary()
         # One thread leaves the other cores to calls, and the libraries keep megabytes for each thread.
         self._thread = ThreadPoolExecutor(1, "sentence-model")
 
@@ -60,8 +61,8 @@ class SentenceModel:
 
     async def wait(self, listings: Sequence[Listing]) -> None:
         """Wait briefly for these listings' vectors, but never for a download."""
-        self.add(listings)
-        for task, deadline in [self._embeddings[listing] for listing in listings]:
+        self.add(lacking := [listing for listing in listings if listing not in self._vectors])
+        for task, deadline in [self._embeddings[listing] for listing in lacking]:
             if not task.done() and (seconds := deadline - time.monotonic()) > 0:
                 download = self._tasks.spawn(self._downloading.wait())
                 try:
@@ -71,22 +72,23 @@ class SentenceModel:
 
     def similarities(self, query: str, groups: Sequence[Listing | int]) -> Any:
         """A score for each searchable tool of the listings. A number stands for that many hidden tools."""
-        vectors = [each if isinstance(each, int) else _result(self._embeddings[each].task) for each in groups]
+        vectors = [each if isinstance(each, int) else self._vectors.get(each) for each in groups]
         if (file := _result(self._loading)) is None or any(each is None for each in vectors):
             return None
         return file.encoder.similarities(query, vectors)
 
-    async def _embed(self, listing: "weakref.ref[Listing]") -> Any:
+    async def _embed(self, listing: "weakref.ref[Listing]") -> None:
         """It holds the listing weakly, and gives up when that has been replaced."""
         self._loading = self._loading or self._tasks.spawn(self._load())
         if (file := await asyncio.shield(self._loading)) is None:
-            return None
+            return
         batches: list[Any] = []
         while (current := listing()) and (tools := current.searchable[len(batches) * _BATCH :][:_BATCH]):
             texts = [ToolText.of(current, tool) for tool in tools]
             del current
             batches.append(await self._in_thread(file.vectors, texts))
-        return await self._in_thread(file.joined, batches) if current else None
+        if current:
+            self._vectors[current] = await self._in_thread(file.joined, batches)
 
     async def _load(self) -> "VectorFile | None":
         folder = Path(self._source) if Path(self._source).is_absolute() else await self._fetched(self._source)

@@ -37,7 +37,7 @@ _KINDS_OF_VALUE = {
     "date": re.compile(r"-(?<=\d{4}-)\d\d?-\d"),
 }
 
-_SHORTEST_TYPO = 3  # letters
+_SHORTEST_TYPO, _LONGEST_NAME = 3, 256  # letters
 _IDENTIFIER = re.compile(r"\b(?=\w*(?:_|[-.]\w|[a-z][A-Z]))\w+(?:[-.]\w+)*")
 _SEPARATORS = re.compile(r"[\W_]+")
 
@@ -164,9 +164,13 @@ class VisibleNames:
     def _named(self, query: str) -> dict[int, int]:
         spelt = _spelling(query)
         tools = self._spelt([spelt])
-        if not tools and (near := [each for index, _ in self._parts for each in index.one_edit_from(spelt)]):
-            plain_words = all(is_common(piece[:40]) for piece in query.casefold().split())
-            tools = {} if plain_words else self._spelt(near)
+        # Ordinary words are not taken for a mistyped name, and neither is a long text.
+        if (
+            not tools
+            and _SHORTEST_TYPO <= len(spelt) < _LONGEST_NAME
+            and not all(is_common(piece[:40]) for piece in query.casefold().split())
+        ):
+            tools = self._spelt([near for index, _ in self._parts for near in index.one_edit_from(spelt)])
         if not tools and "__" in query[:100] and " " not in query:  # A client adds prefixes of its own.
             return self._named(query.partition("__")[2][:200])
         return {tool: _closeness(query, *names) for tool, names in tools.items()}

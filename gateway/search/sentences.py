@@ -67,7 +67,9 @@ class Encoder:
     def similarities(self, query: str, groups: Sequence[Floats | int]) -> Floats:
         """From about 0 to 1 for each row of the groups. A number stands for that many hidden tools."""
         wanted = self.vector(query, _QUERY_TOKENS)
-        products = [np.zeros(each, np.float32) if isinstance(each, int) else each @ wanted for each in groups]
+        products = [
+            np.zeros(each, np.float32) if isinstance(each, int) else each.dot(wanted) for each in groups
+        ]
         cosines: Floats = np.concatenate(products) / TEXT_LENGTH**2
         return (cosines - self._floor) / (1 - self._floor)
 
