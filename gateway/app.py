@@ -21,6 +21,7 @@ from gateway.access.webhooks import Webhooks
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
+from gateway.metatools.scripts.workers import Workers
 from gateway.protocol.caller import Identity, RequestContext
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import ResourceLinks
@@ -79,9 +80,11 @@ class Gateway:
         self.unmatched: list[str] = []  # The restrictions that match nothing.
         links, self._webhooks = ResourceLinks(store), Webhooks()
         self.approvals = Approvals(store, self._webhooks)
+        self.script_workers = Workers()
         router = Router(
             current,
             Pipeline(current, links, Limiter(store), self._webhooks, self.approvals, activity, self._tracer),
+            self.script_workers,
             activity,
         )
         self._listeners = Listeners(current, links)
@@ -288,6 +291,7 @@ class Gateway:
         await self._tasks.cancel()
         await self._listeners.close()
         await self.runtime.views.close()
+        await self.script_workers.close()
         await self.pool.close()
         await self.approvals.close()
         await self._webhooks.close()

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import msgspec
 import typer
@@ -23,11 +23,17 @@ from gateway.protocol.messages import is_error, list_in, object_in
 
 
 def command(
-    tool: Annotated[str, typer.Argument(help="The tool's name, as search gives it.")],
+    tool: Annotated[str | None, typer.Argument(help="The tool's name, as search gives it.")] = None,
     arguments: Annotated[
         str, typer.Argument(metavar="json", help="Its arguments; - reads them from stdin.")
     ] = "{}",
     select: Annotated[str | None, typer.Option(help="A JMESPath expression on the result.")] = None,
+    script: Annotated[
+        typer.FileText | None,
+        typer.Option(
+            metavar="FILE", encoding="utf-8-sig", help="Run this Python script instead; - reads stdin."
+        ),
+    ] = None,
     path: options.ConfigPath = options.DEFAULT_CONFIG,
     endpoint: options.EndpointName = None,
     key: options.KeyName = None,
@@ -35,7 +41,11 @@ def command(
     url: options.GatewayUrl = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Call a tool and print what the model would see. Exits with 1 if the tool fails."""
+    """Call a tool or run a script, and print what the model would see. Exits with 1 if it fails."""
+    if script and not (tool or select):
+        tool, arguments = EXECUTE_TOOLS, encode({"script": _text_of(script)}).decode()
+    elif script or not tool:
+        options.fail("Give either a tool's name or --script FILE. --select applies only to a tool.")
     try:
         values = parse(sys.stdin.buffer.read() if arguments == "-" else arguments)
     except MalformedJson as error:
@@ -64,6 +74,13 @@ def command(
         name, result = run(_call(target, call, select, on_progress, ask if sys.stdin.isatty() else None))
     _show(result, enveloped=name in RESERVED, as_json=as_json)
     raise typer.Exit(int(is_error(result)))
+
+
+def _text_of(script: TextIO) -> str:
+    try:
+        return script.read()
+    except UnicodeDecodeError:
+        options.fail("The script is not UTF-8 text. Save it as UTF-8.")
 
 
 async def _call(

@@ -54,6 +54,9 @@ class ToolSearchSettings(Settings):
     wait: Annotated[Duration | Literal["never"], WrapValidator(_time_or_never)] = Field(
         50.0, description="When a batch that still runs answers `StillRunning`; or `never`."
     )
+    scripts: bool = Field(True, description="Let `execute_tools` take a Python `script` in place of `calls`.")
+    max_script_calls: int | None = Field(None, ge=1, description="By default, eight times `max_tool_calls`.")
+    script_timeout: Duration = Field(900, description="How long a script may go on making calls.")
     ranking: Literal["hybrid", "keyword"] = Field("hybrid", description="How search orders tools.")
     read_tools: bool = Field(False, description="Add `read_tools`, which runs read-only tools alone.")
     model: str = Field(

@@ -65,8 +65,8 @@ class _Expected:
         )
 
 
-class _Schema:
-    """A tool's input schema. Each subschema is resolved when an argument first reaches it."""
+class Schema:
+    """A tool's input or output schema. Each subschema is resolved when it is first reached."""
 
     def __init__(self, root: Json) -> None:
         self.root = root
@@ -121,7 +121,7 @@ class _Schema:
 class _Walk:
     """One pass over some arguments, which converts what it can and collects the certain mistakes."""
 
-    def __init__(self, schema: _Schema, max_values: int) -> None:
+    def __init__(self, schema: Schema, max_values: int) -> None:
         self.problems: list[str] = []
         self._schema, self._values_left = schema, max_values
 
@@ -224,7 +224,7 @@ class _StrictWalk(_Walk):
         return None
 
 
-_schemas: WeakKeyDictionary[Tool, _Schema] = WeakKeyDictionary()
+_schemas: WeakKeyDictionary[Tool, Schema] = WeakKeyDictionary()
 
 
 def checked(tool: Tool, arguments: Json) -> Json:
@@ -247,13 +247,13 @@ def schema_hint(tool: Tool, arguments: Json) -> str:
     return f"The arguments do not fit the tool's schema. {' '.join(walk.problems)}" if walk.problems else ""
 
 
-def _schema_of(tool: Tool) -> _Schema:
+def _schema_of(tool: Tool) -> Schema:
     if (schema := _schemas.get(tool)) is None:
         try:
             root = parse(tool.definition["inputSchema"])
         except MalformedJson:  # It holds a number that cannot be represented.
             root = {}
-        schema = _schemas[tool] = _Schema(root)
+        schema = _schemas[tool] = Schema(root)
     return schema
 
 

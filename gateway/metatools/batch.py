@@ -1,14 +1,14 @@
 """``execute_tools``: runs calls in order, up to the first error or the first entry that does not fit."""
 
-import math
 from functools import partial
 from typing import Any, NamedTuple
 
 from gateway.catalog.names import READ_RESULT
-from gateway.metatools.definitions import Batch, InvalidInput, Reading
+from gateway.metatools.definitions import Batch, Call, InvalidInput, Reading, Script, read_work
 from gateway.metatools.envelope import Envelope, answer, invalid, outlines
 from gateway.metatools.ledger import Ledger, Record
 from gateway.metatools.long_calls import collect, follow, job_reading, outlast
+from gateway.metatools.progress import Progress
 from gateway.metatools.references import (
     BadReference,
     Source,
@@ -19,8 +19,8 @@ from gateway.metatools.references import (
 )
 from gateway.metatools.results import Result, parsed
 from gateway.metatools.saved import page_of_selection
+from gateway.metatools.scripts.workers import Workers
 from gateway.metatools.select import SelectError, compile_select, select_from, starts_from
-from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, MalformedJson, encode
 from gateway.protocol.errors import Refused
 from gateway.protocol.messages import OWN_ID_PREFIX, text_block
@@ -30,12 +30,17 @@ MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
 _MAX_PASSED_ON_BYTES = 2048  # A larger entry that a later call refers to is saved and outlined.
 
 
-async def execute_tools(arguments: Any, ledger: Ledger) -> Json:
+async def execute_tools(arguments: Any, ledger: Ledger, workers: Workers) -> Json:
     try:
-        items = plan(arguments, ledger.settings.max_tool_calls)
+        given = read_work(arguments, ledger.settings)
+        items = plan(given.calls) if isinstance(given, Batch) else []
     except InvalidInput as error:
         ledger.audit_refusal()
         return invalid(error, ledger.limit)
+    if isinstance(given, Script):
+        from gateway.metatools.scripts.run import run_script
+
+        return await outlast(ledger, run_script(given.script, ledger, workers))
     if len(items) == 1 and (reading := job_reading(items[0].name, items[0].arguments)):
         whole = not items[0].select and reading == Reading(id=reading.id, cancel=reading.cancel)
         if collected := await collect(ledger, reading, whole=whole):
@@ -52,11 +57,11 @@ class Item(NamedTuple):
     references: list[Json]
 
 
-def plan(arguments: Any, max_calls: int) -> list[Item]:
-    """Check a batch's shape, selects and references before any call runs. Raises ``InvalidInput``."""
+def plan(calls: list[Call]) -> list[Item]:
+    """Check a batch's selects and references before any call runs. Raises ``InvalidInput``."""
     items: list[Item] = []
     compiled: set[str] = set()
-    for call in Batch.read(arguments, max_calls=max_calls).calls:
+    for call in calls:
         item = Item(call.name, call.arguments or {}, call.select, references_in(call.arguments or {}))
         try:
             if item.select or item.references:
@@ -80,36 +85,6 @@ def _compile_selects(item: Item, compiled: set[str]) -> None:
         compile_select(expression)
 
 
-class BatchProgress:
-    """Reports one rising scale for a whole batch, from calls that each count in their own way."""
-
-    def __init__(self, caller: Caller, calls: int) -> None:
-        self._caller, self._calls = caller, calls
-        self._finished = self._updates = 0
-        self._last = -1.0
-
-    def update(self, params: Json) -> None:
-        if self._calls == 1:
-            self._caller.report_progress(params)
-            return
-        self._updates += 1
-        done, total = params.get("progress"), params.get("total")
-        share = self._updates / (self._updates + 1)
-        if isinstance(done, int | float) and isinstance(total, int | float) and total > 0:
-            share = min(max(done, 0), total) / total * 0.99
-        self._send(self._finished + share, params)
-
-    def call_finished(self) -> None:
-        self._finished, self._updates = self._finished + 1, 0
-        if self._calls > 1 and self._caller.progress_token is not None:
-            self._send(self._finished, {})
-
-    def _send(self, progress: float, params: Json) -> None:
-        # An update that does not rise is nudged rather than dropped, since its message may be new.
-        self._last = max(progress, math.nextafter(self._last, math.inf))
-        self._caller.report_progress({**params, "progress": self._last, "total": self._calls})
-
-
 class _Entry(NamedTuple):
     """What the answer shows of one call."""
 
@@ -131,7 +106,7 @@ class BatchRun:
     def __init__(self, items: list[Item], ledger: Ledger) -> None:
         self._items, self._ledger = items, ledger
         self._envelope = Envelope(ledger.limit)
-        self._progress = BatchProgress(ledger.caller, len(items))
+        self._progress = Progress(ledger.caller, len(items))
         self._referred_to = {source_of(each) for item in items for each in item.references}
         self._saved_as: Json | None = None
 

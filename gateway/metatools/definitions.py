@@ -5,6 +5,7 @@ Clients cut a description at 2 KB and reject elaborate schemas, so both are kept
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo
@@ -17,6 +18,7 @@ from gateway.protocol.messages import MAX_DEPTH
 
 DEFAULT_LIMIT, MAX_LIMIT = 10, 50
 MAX_QUERY_LENGTH = 4096
+MAX_SCRIPT_LENGTH = 2**17
 
 _MAX_KEY_LENGTH = 100
 _NOT_SPELLING = re.compile(r"(?<=[a-z0-9])[-_ ](?=[a-z0-9])")
@@ -40,6 +42,11 @@ Output that is too large is saved under a resultId. Do not run those calls again
 call {READ_RESULT} here, with arguments {{id, call?, offset?, limit? (lines), find?, context?, \
 ignoreCase?, regex?}}, or add select.
 Images and audio follow the JSON; "attachment" is their index."""
+_SCRIPT = """
+For loops, joins or parallel calls, give script in place of calls: Python with top-level await and return. \
+await shop__get_order(id=7) or await call(name, arguments) gives the result's data, with JSON text parsed \
+and other text as a str; an error raises. asyncio.gather runs calls side by side. It has json, re and the \
+like, but no files or network. If it fails, saved(resultId, n) gives call n's data; never repeat a write."""
 _READ = f"Like {EXECUTE_TOOLS}, with the same input, but runs only read-only tools. Prefer it for reading."
 
 _SEARCH_SCHEMA = {
@@ -73,7 +80,11 @@ _CALL_SCHEMA = {
 def meta_tools(servers: Mapping[str, str], settings: ToolSearchSettings, read_only: bool) -> list[Json]:
     """``servers`` holds each upstream's description, by name."""
     calls = {"type": "array", "items": _CALL_SCHEMA, "minItems": 1, "maxItems": settings.max_tool_calls}
-    batch = {"type": "object", "properties": {"calls": calls}, "required": ["calls"]}
+    batch: Json = {"type": "object", "properties": {"calls": calls}, "required": ["calls"]}
+    execute = _EXECUTE
+    if settings.scripts:  # Model APIs refuse `oneOf` at the top, so the schema cannot say "one of the two".
+        batch = {"type": "object", "properties": {"calls": calls, "script": {"type": "string"}}}
+        execute += _SCRIPT
     hints = {
         "anthropic/alwaysLoad": True,
         "anthropic/maxResultSizeChars": min(settings.max_output_bytes, _MAX_RESULT_HINT),
@@ -81,7 +92,7 @@ def meta_tools(servers: Mapping[str, str], settings: ToolSearchSettings, read_on
     reads = {"readOnlyHint": True}
     tools = [
         (SEARCH_TOOLS, _with_servers(_SEARCH, servers), _SEARCH_SCHEMA, {**reads, "openWorldHint": False}),
-        (EXECUTE_TOOLS, _EXECUTE, batch, {**(reads if read_only else {}), "openWorldHint": True}),
+        (EXECUTE_TOOLS, execute, batch, {**(reads if read_only else {}), "openWorldHint": True}),
     ]
     if settings.read_tools:
         tools.append((READ_TOOLS, _READ, batch, {**reads, "openWorldHint": True}))
@@ -215,13 +226,43 @@ def _counted_calls(calls: Any, info: ValidationInfo) -> Any:
 
 class Batch(_Input):
     shape = '{"calls":[{"name":"TOOL","arguments":{...},"select"?:"JMESPATH"}]}'
-    mistaken_keys = frozenset({"name", "arguments", "args", "select"})
+    mistaken_keys = frozenset({"name", "arguments", "args", "select", "script"})
 
     calls: Annotated[list[Call], Field(min_length=1, fail_fast=True), BeforeValidator(_counted_calls)]
 
     @classmethod
     def is_complete(cls, arguments: Json) -> bool:
         return "calls" in arguments
+
+
+class Script(_Input):
+    """A script, which ``execute_tools`` takes in place of a batch's calls."""
+
+    shape = '{"script":"PYTHON"}'
+    mistaken_keys = Batch.mistaken_keys
+
+    script: str = Field(max_length=MAX_SCRIPT_LENGTH)
+
+
+def read_work(arguments: Any, settings: ToolSearchSettings) -> Batch | Script:
+    """The input of ``execute_tools``. Some clients send every field, so an empty one counts as absent."""
+    with suppress(ValueError):  # It is raised again below, with the right shape.
+        arguments = from_json_text(arguments)
+    if settings.scripts and type(arguments) is dict and arguments.get("script") is not None:
+        if not arguments.get("calls"):
+            return Script.read({**arguments, "calls": None})
+        if arguments["script"]:
+            raise InvalidInput(
+                "give either calls or script, and not both", f"{Batch.shape} or {Script.shape}"
+            )
+        arguments = {**arguments, "script": None}
+    try:
+        return Batch.read(arguments, max_calls=settings.max_tool_calls)
+    except InvalidInput as error:
+        may_be_script = settings.scripts and "calls: is required" in error.problem
+        raise (
+            InvalidInput(error.problem, f"{Batch.shape} or {Script.shape}") if may_be_script else error
+        ) from None
 
 
 class Reading(_Input):

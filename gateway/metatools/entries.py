@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from gateway.catalog.tools import Tool
 from gateway.metatools.definitions import InvalidInput, Search
+from gateway.metatools.returns import returns_of
 from gateway.protocol.codec import FIELDS, Json, clip, compact, decode, encode, parse
 from gateway.protocol.messages import list_in, object_in
 
@@ -39,11 +40,13 @@ _CUTS = [
 ]
 
 
-def entry(tool: Tool, detail: str) -> bytes:
+def entry(tool: Tool, detail: str, with_returns: bool = False) -> bytes:
     shown: Json = {"name": tool.name, "description": _description(tool)}
     for field in _FIELDS[detail]:
         if field in tool.definition and (text := compact(tool.definition[field])) != b"{}":
             shown[field] = Raw(text)
+    if with_returns and "outputSchema" in tool.definition and (returns := returns_of(tool)):
+        shown["returns"] = returns
     return encode(shown)
 
 

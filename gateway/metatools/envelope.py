@@ -47,6 +47,12 @@ def over_limit(limit: int) -> str:
     return f"The tool output exceeded {limit} bytes."
 
 
+def first_that_fits(body: Json, key: str, choices: Sequence[object], limit: int) -> Json:
+    """The field to add to an answer: the first of the choices that keeps it within the limit, if any does."""
+    room = limit - len(encode({**body, key: 0})) + 1
+    return next(({key: each} for each in choices if len(encode(each)) <= room), {})
+
+
 class Envelope:
     """Collects a batch's entries, and measures each as it is added so that the limit is never passed."""
 
@@ -77,11 +83,11 @@ class Envelope:
         body |= {key: clip(text, self._room_after(body)) for key, text in saved.items()}
         if not_run:
             named = [{"call": calls + n, "name": name} for n, name in enumerate(not_run)]
-            body |= self._first_that_fits(body, "notRun", [named, len(not_run)])
+            body |= first_that_fits(body, "notRun", [named, len(not_run)], self._limit)
         body |= self._earlier(body)
-        body |= self._first_that_fits(body, "outline", outlines)
+        body |= first_that_fits(body, "outline", outlines, self._limit)
         if "resultId" in saved:
-            body |= self._first_that_fits(body, "next", _HOW_TO_READ_ON)
+            body |= first_that_fits(body, "next", _HOW_TO_READ_ON, self._limit)
         return encode(body)
 
     def finish_unfinished(self, error: Json, result_id: str, completed: int, running: list[str]) -> bytes:
@@ -89,15 +95,11 @@ class Envelope:
         body: Json = {"ok": False, "error": {**error, "message": ""}, "resultId": result_id}
         body["completedToolCalls"] = completed
         body["error"]["message"] = clip(error["message"], self._room_after(body))
-        body |= self._first_that_fits(body, "unfinished", [running] if running else [])
+        body |= first_that_fits(body, "unfinished", [running] if running else [], self._limit)
         return encode(body | self._earlier(body))
 
     def _room_after(self, body: Json) -> int:
         return self._limit - len(encode(body))
-
-    def _first_that_fits(self, body: Json, key: str, choices: Sequence[object]) -> Json:
-        room = self._room_after({**body, key: 0}) + 1
-        return next(({key: each} for each in choices if len(encode(each)) <= room), {})
 
     def _earlier(self, body: Json) -> Json:
         """As many of the entries as fit, in order, and the indexes of the others, which are the largest."""

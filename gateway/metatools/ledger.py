@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from gateway.catalog.names import READ_RESULT
 from gateway.config.endpoint import ToolSearchSettings
@@ -24,6 +24,15 @@ Arguments = Json | Callable[[], Awaitable[Json]]
 Outcome = Literal["running", "ok", "error", "not run", "unknown"]
 
 
+class ToolTerms(NamedTuple):
+    """What a script has to know of a tool in order to queue its calls."""
+
+    name: str  # As it is published, which may have hyphens where the script has underscores.
+    upstream: str
+    concurrent_calls: int | None  # The upstream's limit.
+    asks: bool  # Whether the user may be asked to confirm each call.
+
+
 class Toolbox(Protocol):
     """Sends calls down the gateway's call path. It raises ``RpcError`` with words for the model."""
 
@@ -35,6 +44,9 @@ class Toolbox(Protocol):
         self, name: str, arguments: Arguments, run: Callable[[Json], Awaitable[T]]
     ) -> Awaitable[T]:
         """Make a call under the same limits and audit, but have ``run`` do it in place of an upstream."""
+
+    async def look_up(self, name: str) -> ToolTerms:
+        """Find a tool without calling it, and raise what a call would if the caller may not use it."""
 
     def audit_refusal(self) -> None:
         """Record that the whole request was refused before it made any call."""
@@ -96,6 +108,9 @@ class Ledger:
 
     def audit_refusal(self) -> None:
         self._toolbox.audit_refusal()
+
+    async def look_up(self, name: str) -> ToolTerms:
+        return await self._toolbox.look_up(name)
 
     def show(self, record: Record) -> Result:
         """A call's selection or result as the model sees it. Its media become attachments of the answer."""

@@ -19,6 +19,7 @@ _MAX_LINE_BYTES = 1000  # The most that ``limit`` and ``context`` allow a line, 
 _FIRST_SEARCHED_BYTES = 2**18
 _LONGEST_CHARACTER = 6  # As JSON: \u001f.
 _MAX_PROGRAM_SIZE = 5000  # A search takes time in proportion to this at worst.
+_STEPS_A_STRETCH = 2**28  # Bytes times the size of the program.
 _MAX_SEARCH_SECONDS = 2
 _CLASS_OR_ESCAPE = re.compile(r'\[(?:\\.|[^\\\]])*+\]?|\\.|"', re.DOTALL)
 
@@ -95,7 +96,16 @@ def _matches(data: bytes, pattern: Any, reading: Reading, room: int) -> Json:
     matches: list[Json] = []
     offset, position = reading.offset, 0
     deadline = time.thread_time() + _MAX_SEARCH_SECONDS
-    while position < len(data) and (found := pattern.search(data, position)):
+    # A search cannot be interrupted, so it goes through the data in overlapping stretches of bounded cost.
+    stretch = _STEPS_A_STRETCH // pattern.programsize if reading.regex else len(data)
+    while position < len(data):
+        if not (found := pattern.search(data, position, position + stretch)):
+            if position + stretch >= len(data):
+                break
+            position = _character_start(data, position + stretch * 3 // 4)
+            if time.thread_time() > deadline:
+                return {"matches": matches, "nextOffset": offset + position}
+            continue
         at, past = found.start(), min(found.end(), found.start() + _MAX_MATCH_BYTES)
         earliest, latest = max(at - _BYTES_BEFORE_MATCH, position), past + _BYTES_AFTER_MATCH
         start = _character_start(data, data.rfind(b"\n", earliest, at) + 1 or earliest)

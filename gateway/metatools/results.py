@@ -43,6 +43,10 @@ class Data:
         """Raises ``MalformedJson``."""
         return self.source if isinstance(self.source, str) else parse(self.source)
 
+    def as_json(self) -> bytes | None:
+        """Its JSON. A string that holds an object or an array counts as that, and other text has none."""
+        return _as_json(self.source) if isinstance(self.source, str) else self.source
+
 
 @dataclass(slots=True)
 class Result:
@@ -103,6 +107,16 @@ class Result:
 
     def joined_text(self) -> str:
         return "\n".join(block["text"] for block in self.blocks if _is_own_text(block))
+
+    def all_text(self) -> str:
+        """The text blocks with the gateway's notices, which is how an error is read."""
+        return "\n".join(block["text"] for block in self.blocks if is_text(block))
+
+    def is_small(self) -> bool:
+        """Whether reading its data is too quick to be worth a thread."""
+        if len(self.blocks) > 1 or not all(map(is_text, self.blocks)):
+            return False
+        return len(self.structured or b"") + len(self.all_text()) < 2**16
 
     def notes(self) -> list[Any]:
         """What stays beside a selection: the gateway's notices, and short text that is not the data."""

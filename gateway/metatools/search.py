@@ -123,7 +123,7 @@ def _add_best(made: _Answer, found: list[Tool], words: set[str], most: int) -> N
     spent = 0
     for tool in found[:most]:
         is_due = not made.tools or tool.name in words
-        text, room = entry(tool, "full"), made.room - bool(made.tools)
+        text, room = entry(tool, "full", with_returns=True), made.room - bool(made.tools)
         if is_due and len(text) > min(room, _LARGEST_WHOLE_TOOL):
             text = shortened_entry(tool, "full", min(room, _TOOLS))
         spent += len(text)

@@ -1,5 +1,6 @@
 """The one form of a request's sender, between the edge that received it and the edge that serves it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Coroutine, Iterator, Mapping
 from contextlib import contextmanager
@@ -128,9 +129,11 @@ class Caller(ABC):
         """Mark a wait for someone other than the caller. The work is detached, and its status says why."""
         self.waits += (sentence,)
         self.detach()
+        began = time.monotonic()
         try:
             yield
         finally:
+            self.started += time.monotonic() - began  # A person's time does not count towards timeouts.
             index = self.waits.index(sentence)
             self.waits = self.waits[:index] + self.waits[index + 1 :]
 

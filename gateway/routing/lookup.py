@@ -65,6 +65,16 @@ async def relist(instance: Instance, call: Call) -> None:
         raise NotListedYet(instance.name, f"{subject(call)} is not available. {reason}")
 
 
+async def published_name(current: Current, call: Call) -> str:
+    """A name in Python cannot hold a hyphen, so a script may write an underscore for it."""
+    name: str = call.params["name"]
+    if name in current.runtime.views.of(call.caller.context).catalog.tools:
+        return name
+    view = await current.settled_view(call.caller.context)
+    meant = [tool.name for tool in view.catalog.searchable if tool.name.replace("-", "_") == name]
+    return meant[0] if len(meant) == 1 else name
+
+
 async def prompt_or_resource(current: Current, links: ResourceLinks, call: Call) -> Target:
     context, completing = call.caller.context, call.method == COMPLETION
     named = object_in(call.params, "ref") if completing else call.params

@@ -60,6 +60,7 @@ class Pipeline:
         activity: Activity,
         tracer: "Tracer | None",
     ) -> None:
+        self._current = current
         self._resolver = Resolver(current, links)  # It comes first, and finds the call's target.
         connect = Connect(current)
         self._audit = Audit(current, activity)
@@ -117,6 +118,12 @@ class Pipeline:
         """Audit a batch or a script that was refused as a whole, so that none of its calls came here."""
         call.audit, call.outcome, call.started = fields, "refused", time.perf_counter()
         self._audit.finish(call)
+
+    async def check(self, call: Call) -> Target:
+        """Resolve a script's call and apply the policy, without running it."""
+        call.params["name"] = await lookup.published_name(self._current, call)
+        await Policy().run(call, target := await self._resolver.resolve(call))
+        return target
 
     def _plan(self, call: Call, target: Target) -> Plan:
         config, tool = target.view.config, target.tool

@@ -9,8 +9,9 @@ from msgspec import Raw
 from gateway.catalog.listing import Skill
 from gateway.catalog.names import EXECUTE_TOOLS, READ_TOOLS, SEARCH_TOOLS
 from gateway.metatools.batch import execute_tools
-from gateway.metatools.ledger import Arguments, Ledger
+from gateway.metatools.ledger import Arguments, Ledger, ToolTerms
 from gateway.metatools.long_calls import outlast
+from gateway.metatools.scripts.workers import Workers
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
@@ -42,7 +43,8 @@ class Router:
     through the pipeline: one for a direct request, and one for each item of a batch.
     """
 
-    def __init__(self, current: Current, pipeline: Pipeline, activity: Activity) -> None:
+    def __init__(self, current: Current, pipeline: Pipeline, workers: Workers, activity: Activity) -> None:
+        self._workers = workers
         self._current, self._pipeline, self._activity = current, pipeline, activity
         self._methods = {
             TOOL: self._call_tool,
@@ -100,7 +102,9 @@ class Router:
         if not params.keys().isdisjoint(RESUMING):
             raise InvalidParams("This requestState is not one that the gateway gave out for this request.")
         if name != SEARCH_TOOLS:
-            return await execute_tools(params.get("arguments"), self._ledger(view, caller, name, params))
+            return await execute_tools(
+                params.get("arguments"), self._ledger(view, caller, name, params), self._workers
+            )
         self._activity.searches.inc()
         while True:
             limit = caller.context.byte_limit(view.settings.max_output_bytes)
@@ -209,7 +213,7 @@ def _cacheable(view: View, **result: object) -> Json:
 
 @dataclass(slots=True)
 class PipelineToolbox:
-    """Lets one batch make its calls. Each is resolved afresh, so a reload applies to the next one."""
+    """Makes the calls of a batch or script. Each is resolved afresh, so a reload applies to the next."""
 
     pipeline: Pipeline
     caller: Caller
@@ -228,6 +232,13 @@ class PipelineToolbox:
     def audit_refusal(self) -> None:
         call = Call(self.caller, TOOL, {"name": self.via}, self.caller.report_progress, self.via)
         self.pipeline.record_refusal(call, {"via": self.via, "batch": self.batch, "reason": "invalid_batch"})
+
+    async def look_up(self, name: str) -> ToolTerms:
+        target = await self.pipeline.check(self._call(name, {}, self.caller.report_progress))
+        limits = target.view.config.upstreams[target.upstream].limits
+        tool, can_ask = target.tool, "elicitation" in self.caller.capabilities
+        asks = bool(tool and (tool.confirm or (tool.destructive and can_ask)))
+        return ToolTerms(target.label, target.upstream, limits.concurrent_calls, asks)
 
     def _call(
         self,

@@ -2,6 +2,7 @@
 
 python fastmcp_server.py proxy PORT URL_OR_COMMAND...
 python fastmcp_server.py search PORT TOOLS.json
+python fastmcp_server.py code PORT
 python fastmcp_server.py search-proxy PORT COMMANDS.json
 """
 
@@ -54,6 +55,17 @@ async def search_proxy(port, target):
         await serve_lean(server, port)
 
 
+async def code(port, target):
+    """Code mode, which needs pydantic-monty in the environment."""
+    from fastmcp.experimental.transforms.code_mode import CodeMode
+
+    await serve_lean(FastMCP("code", transforms=[CodeMode()]), port)
+
+
 if __name__ == "__main__":
     mode, port, *target = sys.argv[1:]
-    uvloop.run({"proxy": proxy, "search": search, "search-proxy": search_proxy}[mode](int(port), target))
+    uvloop.run(
+        {"proxy": proxy, "search": search, "code": code, "search-proxy": search_proxy}[mode](
+            int(port), target
+        )
+    )

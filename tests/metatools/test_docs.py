@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from gateway.metatools.scripts.source import MODULES
 from tests.metatools.rig import reply, rigged
 from tests.support.mock import READ_ONLY, text, tool
 
@@ -55,3 +56,18 @@ def test_the_table_of_mirrors(rig, texts, structured, fate):
 @pytest.mark.parametrize(("result", "select", "selection"), SELECTS)
 def test_the_table_of_selects(rig, result, select, selection):
     assert rig.value(("up__reply", {"result": json.loads(result)}, select)) == json.loads(selection)
+
+
+def test_each_script_gets_the_answer_that_is_shown(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/scripts.md").read_text("utf-8")
+    examples = re.findall(r"(?s)```python\n(.*?)```\n```json\n(.*?)```", page)
+    assert len(examples) == page.count("```python") > 0
+    listed = page.partition("need no import:")[2].partition("\n\n")[0]
+    assert set(re.findall(r"`(\w+)`", listed)) == set(MODULES)
+    with rigged(tmp_path, TOOLS, prefix="shop") as rig:
+        rig.mock.handlers = {each["name"]: shop for each in TOOLS}
+        saved = "RESULT_ID"
+        for script, shown in examples:
+            answer = rig.call("execute_tools", {"script": script.replace("RESULT_ID", saved)})
+            saved = answer.get("resultId", saved)
+            assert answer == json.loads(shown.replace("RESULT_ID", saved))

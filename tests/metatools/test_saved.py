@@ -155,6 +155,14 @@ def test_a_pattern_that_would_backtrack_for_ever_ends(rig):
     assert rig.value(read(saved, find="^(a+)+$", regex=True))["matches"] == []
 
 
+def test_a_slow_search_goes_on_from_where_it_stopped(rig, saved, monkeypatch):
+    monkeypatch.setattr("gateway.metatools.paging._STEPS_A_STRETCH", 20_000)
+    monkeypatch.setattr("gateway.metatools.paging._MAX_SEARCH_SECONDS", -1)
+    pages = rig.pages(saved, find="0[13]99 Z", regex=True)
+    assert [match["text"][:4] for page in pages for match in page["matches"]] == ["0199", "0399"]
+    assert len(pages) > 3
+
+
 PATHS = {"files": [{"path": "C:\\Users\\Zoë", "note": 'say "hi"'}], "pad": "x" * 500}
 
 

@@ -40,12 +40,15 @@ def test_keyword_ranks_by_exact_name_then_name_description_and_schema(rig):
     ("detail", "fields"),
     [
         (None, ["description", "inputSchema", "annotations"]),
+        ("full", ["description", "inputSchema", "annotations"]),
         ("brief", ["description", "annotations"]),
         ("all", ["description", "inputSchema", "outputSchema", "annotations"]),
     ],
 )
 def test_detail_chooses_the_fields(rig, detail, fields):
     shown = {"name": "up__read_file", **{field: READ_FILE[field] for field in fields}}
+    if detail is None:
+        shown["returns"] = "{size: int}"
     assert rig.search("fichier", detail=detail) == {"ok": True, "tools": [shown], "hasMore": False}
     assert '"description":"Lire un fichier é"' in rig.text
 
