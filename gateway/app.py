@@ -23,6 +23,7 @@ from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
 from gateway.metatools.scripts.workers import Workers
 from gateway.protocol.caller import Identity, RequestContext
+from gateway.protocol.codec import Json
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import ResourceLinks
 from gateway.routing.restrictions import unmatched
@@ -186,6 +187,9 @@ class Gateway:
         instances = self.pool.instances
         return {name: not any(each.failure for each in instances(name)) for name in self.config.upstreams}
 
+    def _running_work(self) -> list[Json]:
+        return [job.summary() for job in self._dispatcher.jobs.detached.values()]
+
     async def _console(self, request: web.BaseRequest) -> web.StreamResponse:
         from gateway.console import Observed, serve_console
 
@@ -198,6 +202,7 @@ class Gateway:
             replica,
             self.status_token,
             self.unmatched,
+            self._running_work,
         )
         return await serve_console(request, observed, self._identify_at_console)
 

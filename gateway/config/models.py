@@ -120,6 +120,7 @@ class TelemetrySettings(Settings):
 
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least to log.")
     log_format: Literal["auto", "json", "text"] = Field("auto", description="`auto` is text on a terminal.")
+    keep_queries: bool = Field(False, description="Show the text of weak searches in the console.")
     traces: WebUrl | None = Field(
         None, description="An OTLP/HTTP collector, such as `http://localhost:4318`."
     )

@@ -22,6 +22,7 @@ _DATA = {
     "/api/status": data.status,
     "/api/search": data.search,
     "/api/listed": data.listed,
+    "/api/tool": data.tool,
     "/api/connect": data.connect,
 }
 _HEADERS = {

@@ -30,6 +30,10 @@ class LongRun:
         self._ledger = ledger
         self.wait = None if ledger.settings.wait == "never" else ledger.settings.wait
 
+    def running(self) -> list[str]:
+        records = self._ledger.records
+        return list(dict.fromkeys(record.result.name for record in records if record.outcome == "running"))
+
     def unfinished(self, job_id: str, *, cancelled: bool) -> Json:
         records, envelope = self._ledger.records, Envelope(self._ledger.limit)
         if cancelled:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 from typing import Any, Protocol
 
@@ -82,7 +82,10 @@ class _Answer:
         return len(kept)
 
 
-async def search_tools(arguments: Any, view: Searchable, limit: int) -> Json:
+async def search_tools(
+    arguments: Any, view: Searchable, limit: int, on_weak: Callable[[str, str | None], None] | None = None
+) -> Json:
+    """``on_weak`` is told the query and the best tool's name when no tool matches well."""
     try:
         search = Search.read(arguments)
         if search.expand:
@@ -93,6 +96,8 @@ async def search_tools(arguments: Any, view: Searchable, limit: int) -> Json:
         skills = [] if search.offset else await view.find_skills(search.query, search.server)
     except InvalidInput as error:
         return invalid(error, limit)
+    if weak and on_weak and not search.offset:
+        on_weak(search.query, found[0].name if found else None)
     found, made = found[search.offset :], _Answer(limit)
     made.add("unavailable", view.unavailable(), min(limit // 2, made.room - _SHORTEST_ENTRY * bool(found)))
     made.add("connect", view.links_to_connect().items(), made.room // 2, dict)

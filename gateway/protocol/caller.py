@@ -77,6 +77,9 @@ class LongWork(Protocol):
 
     wait: float | None
 
+    def running(self) -> list[str]:
+        """Return the names of the tools that the work is calling now."""
+
     def unfinished(self, job_id: str, *, cancelled: bool) -> Json:
         """Return the tool result that says how far the work has come."""
 

@@ -5,13 +5,16 @@ import secrets
 import time
 
 from gateway.protocol.codec import clip, encode
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import list_in
 from gateway.routing import lookup
 from gateway.routing.call import RESOURCE, TOOL, Call, Step
 from gateway.routing.runtime import Current
 from gateway.telemetry.activity import Activity
-from gateway.telemetry.redaction import redact_json
+from gateway.telemetry.redaction import redact, redact_json
 
 MAX_ARGUMENT_BYTES = 16_384
+MAX_ERROR_BYTES = 300
 
 _THIS_PROCESS, _batches = secrets.token_hex(4), itertools.count(1)
 
@@ -49,12 +52,22 @@ class Audit(Step):
             call.outcome,
             seconds,
             call.audit,
+            "" if call.outcome == "ok" else _error_text(call),
         )
 
     def _is_published(self, name: str) -> bool:
         listings = (instance.listing for instance in self._current.runtime.pool.instances())
         likely = (listing for listing in listings if listing and name.startswith(listing.prefix))
         return any(tool.name == name for listing in likely for tool in listing.tools)
+
+
+def _error_text(call: Call) -> str:
+    if call.outcome == "tool_error":
+        blocks = (block for block in list_in(call.result, "content") if type(block) is dict)
+        text = next((block["text"] for block in blocks if type(block.get("text")) is str), "")
+    else:
+        text = call.error.message if isinstance(call.error, RpcError) else ""
+    return clip(redact(text[:MAX_ARGUMENT_BYTES]), MAX_ERROR_BYTES)
 
 
 def _recorded_arguments(call: Call) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from msgspec import Raw
@@ -15,7 +16,7 @@ from gateway.metatools.scripts.workers import Workers
 from gateway.metatools.search import search_tools
 from gateway.protocol import errors
 from gateway.protocol.caller import Caller, RequestContext
-from gateway.protocol.codec import Json
+from gateway.protocol.codec import Json, clip
 from gateway.protocol.errors import InvalidParams, Refused, RpcError, UpstreamError
 from gateway.protocol.messages import list_in, tool_error
 from gateway.routing.audit import new_batch_id
@@ -27,6 +28,7 @@ from gateway.routing.resources import not_found
 from gateway.routing.runtime import Current
 from gateway.routing.views import View
 from gateway.telemetry.activity import Activity
+from gateway.telemetry.redaction import redact
 from gateway.upstreams.backend import RESUMING
 
 T = TypeVar("T")
@@ -34,6 +36,7 @@ T = TypeVar("T")
 HANDSHAKE_PATIENCE = 3.0
 # How long a client may reuse a list. Changes are also announced, and policy is checked at each call.
 LIST_TTL_MS = 60_000
+MAX_QUERY_BYTES = 300  # Of a weak search that the console shows.
 
 
 class Router:
@@ -108,10 +111,16 @@ class Router:
         self._activity.searches.inc()
         while True:
             limit = caller.context.byte_limit(view.settings.max_output_bytes)
-            found = await search_tools(params.get("arguments"), view, limit)
+            found = await search_tools(
+                params.get("arguments"), view, limit, partial(self._note_weak_search, view, caller.context)
+            )
             if view.config is self._current.runtime.config:  # A reload meanwhile may have hidden some tools.
                 return found
             view = self._current.runtime.views.of(caller.context)
+
+    def _note_weak_search(self, view: View, context: RequestContext, query: str, best: str | None) -> None:
+        kept = clip(redact(query), MAX_QUERY_BYTES) if view.config.telemetry.keep_queries else None
+        self._activity.record_weak_search(context.identity.name, context.endpoint, kept, best)
 
     def _ledger(self, view: View, caller: Caller, name: str, params: Json) -> Ledger:
         via: Literal["execute_tools", "read_tools"] = "read_tools" if name == READ_TOOLS else "execute_tools"

@@ -212,6 +212,21 @@ class Job(Sink):
             status |= {"status": "input_required", "inputRequests": self.input_requests()}
         return status
 
+    def summary(self) -> Json:
+        """Describe a detached job for the console."""
+        assert self._long
+        context = self.caller.context
+        message = (
+            "It waits for the user's answer." if self.questions else self.status(0).get("statusMessage", "")
+        )
+        return {
+            "at": self.created,
+            "caller": context.identity.name,
+            "endpoint": context.endpoint,
+            "name": ", ".join(self._long.running())[:200] or "Between calls",
+            "message": message[:300],
+        }
+
     def unfinished(self) -> Json:
         assert self._long
         return self._long.unfinished(self.id, cancelled=False)

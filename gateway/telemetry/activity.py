@@ -20,7 +20,7 @@ from prometheus_client import (
 
 Outcome = Literal["ok", "tool_error", "protocol_error", "refused", "unavailable", "unknown", "cancelled"]
 
-RECENT_CALLS = 200
+RECENT_CALLS, RECENT_WEAK_SEARCHES = 200, 50
 _NOT_FAILURES = ("ok", "cancelled")
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
@@ -37,6 +37,17 @@ class CallRecord(NamedTuple):
     outcome: Outcome
     ms: float
     details: Mapping[str, object]  # The fields that only some calls have, such as `reason`.
+    error: str  # The start of what a failed call's caller was told. It may quote arguments: never log it.
+
+
+class WeakSearch(NamedTuple):
+    """A search that found no good match. Its query is kept only if the operator asked for that."""
+
+    at: float  # Unix time.
+    caller: str
+    endpoint: str
+    query: str | None
+    best: str | None  # The name of the tool that came first, if any did.
 
 
 class Activity:
@@ -45,6 +56,7 @@ class Activity:
     def __init__(self, upstreams_up: Callable[[], Mapping[str, bool]], auth_failures: Counter) -> None:
         self.started_at = time.time()
         self.recent: deque[CallRecord] = deque(maxlen=RECENT_CALLS)
+        self.weak_searches: deque[WeakSearch] = deque(maxlen=RECENT_WEAK_SEARCHES)
         self._unwritten: list[CallRecord] = []
         self._loop, self._upstreams_up = asyncio.get_running_loop(), upstreams_up
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -63,6 +75,7 @@ class Activity:
             "toolway_upstream_up", "1 unless the upstream is down", ["upstream"], registry=registry
         )
         self.searches = Counter("toolway_searches", "Searches", registry=registry)
+        self._weak = Counter("toolway_weak_searches", "Searches with no good match", registry=registry)
         self.overflows = Counter("toolway_overflows", "Answers over the byte limit", registry=registry)
         self.mirror_bytes = Counter("toolway_mirror_saved_bytes", "Mirrored text dropped", registry=registry)
         self.open_requests = Gauge(
@@ -95,19 +108,24 @@ class Activity:
         outcome: Outcome,
         seconds: float,
         details: Mapping[str, object],
+        error: str = "",
     ) -> None:
         """Note a finished call. It is logged and counted on the loop's next turn, after its answer."""
         if not self._unwritten:
             self._loop.call_soon(self._write)
         ms = round(seconds * 1000, 2)
         self._unwritten.append(
-            CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms, details)
+            CallRecord(time.time(), caller, endpoint, upstream, method, name, outcome, ms, details, error)
         )
+
+    def record_weak_search(self, caller: str, endpoint: str, query: str | None, best: str | None) -> None:
+        self._weak.inc()
+        self.weak_searches.append(WeakSearch(time.time(), caller, endpoint, query, best))
 
     def _write(self) -> None:
         calls, self._unwritten = self._unwritten, []
         self.recent += calls
-        for _, caller, endpoint, upstream, method, name, outcome, ms, details in calls:
+        for _, caller, endpoint, upstream, method, name, outcome, ms, details, _ in calls:
             self._seconds_of(upstream, outcome).observe(ms / 1000)
             self._log.info(
                 "call",
@@ -129,6 +147,7 @@ class Activity:
             "calls": int(sum(each.value for each in calls)),
             "failed": int(sum(each.value for each in calls if each.labels["outcome"] not in _NOT_FAILURES)),
             "searches": _count(self.searches),
+            "weakSearches": _count(self._weak),
             "overflows": _count(self.overflows),
             "mirrorBytes": _count(self.mirror_bytes),
         }

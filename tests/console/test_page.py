@@ -1,11 +1,12 @@
-"""The page, in Chromium."""
+"""The page, in Chromium and in Firefox."""
 
 import json
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from tests.console.chromium import launch
+from tests.console import chromium, firefox
+from tests.support.issuer import running_issuer
 from tests.support.mock import TOOLS, Failure, tool
 from tests.support.running import eventually
 
@@ -18,14 +19,17 @@ MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
 expect.set_options(timeout=30_000)
 
 
-@pytest.fixture
-async def page(serve):
+@pytest.fixture(params=["chromium", "firefox"])
+async def page(serve, request):
     """It fails the test on a script's error, a breach of the page's policy, or a request to another host."""
     async with async_playwright() as playwright:
-        browser = await launch(playwright)
-        page = await browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        if request.param == "firefox":
+            page = await (browser := await firefox.launch(playwright)).new_page()
+        else:
+            browser = await chromium.launch(playwright)
+            page = await browser.new_page(permissions=["clipboard-read", "clipboard-write"])
         errors, requested = [], []
-        page.on("pageerror", errors.append)
+        page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda said: "Failed to load resource" in said.text or errors.append(said.text))
         page.on("request", lambda request: requested.append(request.url))
         yield page
@@ -179,7 +183,10 @@ async def test_the_theme_follows_the_system_until_one_is_chosen(visit, page):
     await visit()
     body, light, dark = page.locator("body"), "rgb(244, 246, 247)", "rgb(12, 17, 20)"
     await expect(body).to_have_css("background-color", light)
-    await page.emulate_media(color_scheme="dark")
+    if page.context.browser.browser_type.name == "firefox":  # Its driver cannot change the system's theme.
+        await page.get_by_label("Theme").select_option("Dark")
+    else:
+        await page.emulate_media(color_scheme="dark")
     await expect(body).to_have_css("background-color", dark)
     await page.get_by_label("Theme").select_option("Light")
     await page.reload()
@@ -195,7 +202,9 @@ async def test_each_endpoint_has_its_own_catalog_and_snippets(visit, upstream, p
             "direct": {"path": "/direct", "upstreams": ["open"]},
         },
     )
-    await expect(page.locator("#tools")).to_contain_text("[mock__huge] does not fit")
+    await page.get_by_text("too large for the model").click()
+    await expect(page.locator(".tool[open] summary p")).to_have_text("word " * 200)
+    await expect(page.locator(".tool[open] pre")).to_contain_text('"type": "object"')
     await page.get_by_role("button", name="Next").click()
     await expect(names(page)).to_have_text(["mock__small"])
     await page.get_by_role("radio", name="Listed").check()
@@ -235,3 +244,90 @@ async def test_a_hundred_upstreams_and_ten_thousand_tools_make_a_small_page(visi
     await expect(names(page).first).to_have_text("server42__tool_10")
     await page.get_by_role("button", name="Previous").click()
     await expect(names(page).first).to_have_text("server42__tool_0")
+
+
+async def test_a_jwt_admin_is_told_of_a_rejected_config_failed_calls_and_weak_searches(visit, upstream, page):
+    mock = await upstream("modern")
+    async with running_issuer() as issuer:
+        config = {
+            "upstreams": {"mock": {"url": mock.url}},
+            "endpoints": {"main": {"path": "/mcp"}, "other": {"path": "/other"}},
+            "auth": issuer.auth(
+                {"claims": {"sub": "root"}, "admin": True}, {"allow": "*"}, audience="gateway"
+            ),
+            "tool_search": {**KEYWORD, "wait": "50ms"},
+        }
+        served = await visit(**config)
+        for who in ("ann", "root"):
+            await page.get_by_label("Admin key").fill(issuer.token("gateway", sub=who))
+            await page.keyboard.press("Enter")
+            await expect(page.locator("#refusal" if who == "ann" else "#link")).to_contain_text(
+                "admin: true" if who == "ann" else "Live"
+            )
+
+        ann = await served.client(path="/other", key=issuer.token("gateway", sub="ann"))
+        failure = {"content": [{"type": "text", "text": "The disk is full."}], "isError": True}
+        await ann.execute(("mock__reply", {"result": failure}))
+        await ann.execute(*[("mock__echo", {})] * 30)
+        await ann.search("zzqxj salary")
+        await ann.execute(("mock__hold", {}))
+        await page.set_viewport_size({"width": 360, "height": 700})
+        rows = page.locator("#call-rows tr")
+        await expect(rows).to_contain_text(["refused", "ann \u00b7 otherThe disk is full."])
+        await expect(rows.last.locator(".origin")).to_be_visible()
+        await expect(page.locator("#running-rows")).to_contain_text("mock__hold")
+        await expect(page.locator("#weak-summary")).to_have_text("1 of 1 search found no good match")
+        assert "salary" not in await page.content()
+        await assert_fits(page, 360)
+        mock.gates[None].set()
+        await expect(page.locator("#running")).to_be_hidden()
+
+        await served.reload({**config, "telemetri": {}})
+        await expect(page.locator("#link")).to_have_text("Config rejected")
+        await expect(page.locator("#notices")).to_contain_text("previous config still serves")
+        await expect(page.locator("#notices")).to_contain_text("did you mean `telemetry`?")
+        await served.reload({**config, "telemetry": {"keep_queries": True}})
+        await ann.search("zzqxj holiday")
+        await expect(page.locator("#weak-rows")).to_contain_text("zzqxj holiday")
+        await expect(page.locator("#notices")).to_be_hidden()
+
+
+async def test_tools_are_shown_as_their_servers_define_them(visit, upstream, page):
+    exact = {"id": {"type": "integer", "maximum": 1234567890123456789}}
+    mock = await upstream("modern", [tool("天気予報", "First text.", exact), tool("削除")])
+    many = await upstream("modern", [tool(f"direct_{n}") for n in range(500)])
+    await visit(upstreams={"big": {"url": mock.url}, "open": {"url": many.url, "expose": "direct_*"}})
+    await expect(page.locator(".tool bdi")).to_have_text(["天気予報", "削除"])
+    await page.locator(".tool summary").first.click()
+    await expect(page.locator(".tool[open] pre")).to_contain_text("1234567890123456789")
+    mock.tools[0] = tool("天気予報", "Other text.", exact)
+    mock.announce("tools/list_changed")
+    await expect(page.locator(".tool[open] summary")).to_contain_text("Other text.")
+
+    await page.get_by_label("Search tools").fill("direct_437")
+    await expect(page.locator("#exposed-note")).to_contain_text("open__direct_437")
+    await page.get_by_role("button", name="Show").click()
+    await expect(names(page)).to_have_text(["open__direct_437"])
+
+
+async def test_offline_it_looks_so_anywhere_and_still_copies_the_chosen_endpoint(visit, page):
+    served = await visit(endpoints={"one": {"path": "/one"}, "two": {"path": "/two"}})
+    await expect(page.locator("#url")).to_have_text(f"{served.url}/one")
+    await page.context.set_offline(True)
+    await page.get_by_label("Endpoint").select_option("two")
+    await page.get_by_role("button", name="Copy").click()
+    assert f"{served.url}/two" in await eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
+    assert await page.evaluate("scrollY") > 0
+    await expect(page.locator("#trouble")).to_be_in_viewport()
+    await page.context.set_offline(False)
+    await page.reload()
+    await expect(page.get_by_label("Endpoint")).to_have_value("two")
+    await expect(page.locator("#url")).to_have_text(f"{served.url}/two")
+
+
+async def test_a_remote_server_that_has_been_silent_is_not_shown_as_ready(visit, page):
+    served = await visit()
+    await expect(page.locator("#upstream-rows .state.good")).to_have_text("ready")
+    (instance,) = served.gateway.pool.instances()
+    instance.last_reached -= 75
+    await expect(page.locator("#upstream-rows .state:not(.good)")).to_have_text("reached 1 min ago")

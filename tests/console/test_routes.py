@@ -120,7 +120,14 @@ async def test_recent_calls_are_newest_first_bounded_and_without_arguments(one, 
         ("nothing", "refused"),
         *[("mock__echo", "ok")] * 2,
     ]
-    assert status["totals"] == {"calls": 5, "failed": 1, "searches": 1, "overflows": 0, "mirrorBytes": 0}
+    assert status["totals"] == {
+        "calls": 5,
+        "failed": 1,
+        "searches": 1,
+        "weakSearches": 1,
+        "overflows": 0,
+        "mirrorBytes": 0,
+    }
     assert "private" not in json.dumps(status)
 
 
@@ -131,7 +138,12 @@ async def test_a_search_gives_what_the_model_gets_and_is_not_counted(one):
     assert (await data(served, "status"))["totals"]["searches"] == 0
     for query, page in zip(queries, pages, strict=True):
         text = text_of(await (await served.client()).call("search_tools", query))
-        assert page == {"answer": json.loads(text), "bytes": len(text.encode())}
+        assert page == {
+            "answer": json.loads(text),
+            "bytes": len(text.encode()),
+            "exposed": [],
+            "originals": {},
+        }
 
 
 async def test_listed_tools_come_in_pages(one):

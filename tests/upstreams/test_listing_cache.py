@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import sys
 
 import pytest
 
+from tests.bench import lazy_start
 from tests.support.commands import command
 from tests.support.mock import tool
 from tests.support.running import eventually, in_process, write_config
@@ -102,3 +104,9 @@ async def test_a_damaged_or_outdated_file_is_rebuilt(file, start, up, fault):
         await eventually(lambda: [each.state for each in gateway.gateway.pool.instances()] == ["ready"])
         assert await (await gateway.client()).found() == ["up__newer"]
         await eventually(lambda: fault == "folder" or b"newer" in file.read_bytes())
+
+
+@pytest.mark.external
+async def test_twelve_real_lazy_servers_are_searched_without_one_process():
+    first, second = await lazy_start.measure([sys.executable, "-m", "gateway"], rounds=1)
+    assert (first.children >= 12, second.children) == (True, 0)

@@ -12,6 +12,7 @@ export const key = {
 class Refusal extends Error {
   constructor(message, status) {
     super(message);
+    this.status = status;
     this.needsKey = status === 401 || status === 403;
   }
 }

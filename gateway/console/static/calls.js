@@ -12,6 +12,7 @@ const OUTCOMES = {
   unknown: ["bad", "no answer"],
   cancelled: ["", "cancelled"],
 };
+const AUDITED = ["reason", "guard", "confirmed_by", "approved_by", "refused_by"];
 const FEWEST_BARS = 40;
 
 const failedOnly = byId("failed-only");
@@ -35,15 +36,22 @@ function drawCalls() {
   if (shown.length) draw(byId("plot"), shown.toReversed(), plot);
 }
 
-function row({ at, name, method, caller, outcome, ms }) {
+/** When, by whom and where. It stands under the name, so that it fits a phone too. */
+export function origin({ at, caller, endpoint }) {
+  return html("p", { class: "origin" }, `${timeOfDay(at)} \u00b7 ${caller} \u00b7 ${endpoint}`);
+}
+
+function row(call) {
+  const { name, method, outcome, ms, error, details } = call;
   const [tone, label] = OUTCOMES[outcome] ?? ["", outcome];
   const kind = method !== "tools/call" && html("span", { class: "tag" }, method);
+  const tags = AUDITED.filter((field) => field in details).map((field) => {
+    return html("span", { class: "tag" }, `${field.replace("_", " ")}: ${details[field]}`);
+  });
   return html(
     "tr",
     {},
-    html("td", { class: "quiet wide" }, timeOfDay(at)),
-    html("td", {}, html("code", {}, name), " ", kind),
-    html("td", { class: "quiet wide", title: caller }, caller),
+    html("td", {}, html("code", {}, name), kind, tags, origin(call), error && html("p", { class: "reason" }, error)),
     html("td", {}, html("span", { class: `state ${tone}` }, label)),
     html("td", { class: "number" }, duration(ms)),
   );

@@ -5,10 +5,10 @@ import { byId, coloured, draw, html, offer, write } from "./elements.js";
 import { bytes, count, number } from "./format.js";
 
 const TYPING_PAUSE_MS = 120;
-const SCHEMAS = { inputSchema: "Input schema", outputSchema: "Output schema" };
 
 const [query, server, outputs] = ["query", "server", "outputs"].map(byId);
 const ask = latest();
+const unfolded = new Set(); // The names of the open tools, which stay open when the catalog changes.
 let endpoint, loadedFor, typing;
 let offsets = [0]; // Of each page up to the one that is shown.
 let nextOffset = null;
@@ -20,6 +20,7 @@ query.addEventListener("input", () => {
 for (const control of [server, outputs, byId("source")]) control.addEventListener("change", () => turnTo([0]));
 byId("previous").addEventListener("click", () => offsets.length > 1 && turnTo(offsets.slice(0, -1)));
 byId("next").addEventListener("click", () => nextOffset !== null && turnTo([...offsets, nextOffset]));
+byId("show-listed").addEventListener("click", () => byId("source").querySelector("[value=listed]").click());
 addEventListener("keydown", (event) => {
   const isTyping = event.target.matches("select, [type=search], [type=password]");
   if (event.key !== "/" || event.ctrlKey || event.metaKey || isTyping) return;
@@ -48,7 +49,8 @@ function turnTo(pages) {
 
 async function load() {
   const source = byId("source").querySelector(":checked").value;
-  byId("search").hidden = byId("with-outputs").hidden = source !== "search";
+  server.hidden = byId("with-outputs").hidden = source !== "search";
+  query.placeholder = `${source === "search" ? "Search as the model would" : "Filter the listed tools"} (press /)`;
   const terms = { query: query.value, server: server.value, detail: outputs.checked ? "all" : "full" };
   try {
     const page = await ask(source, { endpoint: endpoint.name, offset: offsets.at(-1), ...terms });
@@ -59,15 +61,17 @@ async function load() {
   }
 }
 
-function showPage({ answer: { tools = [], hasMore, unavailable = [], error }, bytes: size }) {
+function showPage({ answer: { tools = [], hasMore, unavailable = [], error }, bytes: size, originals = {}, exposed = [] }) {
   const offset = offsets.at(-1);
-  const tooLarge = error?.kind === "OutputLimitExceeded"; // Next steps over that one tool.
-  nextOffset = hasMore || tooLarge ? offset + (tools.length || 1) : null;
+  nextOffset = hasMore ? offset + (tools.length || 1) : null;
   byId("previous").ariaDisabled = offsets.length === 1;
   byId("next").ariaDisabled = nextOffset === null;
 
   const nothing = html("p", { class: "empty" }, error?.message ?? "No tool was found.");
-  draw(byId("tools"), [tools, error?.message], () => (tools.length ? tools.map(entry) : nothing));
+  const entries = () => tools.map((tool) => entry(tool, Object.hasOwn(originals, tool.name) && originals[tool.name]));
+  draw(byId("tools"), [tools, error?.message, endpoint.revision], () => (tools.length ? entries() : nothing));
+  write("exposed-names", `Listed directly, and so not searched: ${some(exposed)}.`);
+  byId("exposed-note").hidden = !exposed.length;
   const range = `${number(offset + 1)} to ${number(offset + tools.length)}`;
   write("found", tools.length ? `${range}, in ${bytes(size)}` : "No tools");
 
@@ -83,16 +87,23 @@ function some(names) {
   return names.slice(0, 5).join(", ") + (names.length > 5 ? ` and ${names.length - 5} more` : "");
 }
 
-function entry(tool) {
+/** `original` is the server's own name for the tool, if the published one does not show it. */
+function entry(tool, original) {
   const summary = html(
     "summary",
     {},
     html("code", {}, tool.name),
+    original && html("bdi", {}, original),
     hint(tool.annotations),
+    "shortened" in tool && html("span", { class: "tag warn" }, "too large for the model"),
     html("p", { class: "quiet" }, typeof tool.description === "string" && tool.description),
   );
-  const details = html("details", { class: "tool" }, summary);
-  details.addEventListener("toggle", () => details.append(schemas(tool)), { once: true });
+  const details = html("details", { class: "tool" }, summary, html("div", { class: "schemas" }));
+  details.addEventListener("toggle", () => {
+    unfolded[details.open ? "add" : "delete"](tool.name);
+    if (details.open && !details.querySelector("pre")) showWhole(details, tool);
+  });
+  details.open = unfolded.has(tool.name);
   return details;
 }
 
@@ -101,10 +112,16 @@ function hint(annotations) {
   return annotations?.destructiveHint === true && html("span", { class: "tag warn" }, "destructive");
 }
 
-function schemas(tool) {
-  const parts = Object.entries(SCHEMAS).filter(([field]) => field in tool).flatMap(([field, title]) => [
-    html("h3", {}, title),
-    html("pre", {}, coloured(JSON.stringify(tool[field], null, 2))),
-  ]);
-  return html("div", { class: "schemas" }, parts);
+/** The gateway sends each schema as text, since JavaScript would round a large number in it. */
+async function showWhole(details, { name, shortened }) {
+  const [summary, body] = details.children;
+  try {
+    const tool = await latest()("tool", { endpoint: endpoint.name, name });
+    const size = `It takes ${bytes(tool.bytes)}, so the model is shown a shortened form, and opens it in parts.`;
+    const parts = Object.entries(tool.schemas).flatMap(([title, text]) => [html("h3", {}, title), html("pre", {}, coloured(text))]);
+    draw(summary.querySelector("p"), tool.description, String);
+    body.replaceChildren(...(shortened ? [html("p", { class: "quiet" }, size)] : []), ...parts);
+  } catch (error) {
+    body.replaceChildren(html("p", { class: "bad" }, error.message));
+  }
 }

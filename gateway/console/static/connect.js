@@ -4,22 +4,29 @@ import { latest } from "./api.js";
 import { byId, coloured, draw, html, write } from "./elements.js";
 
 const ask = latest();
-let clients = [];
+let endpoints = {}; // Those of every endpoint, so that the right one can be shown while offline.
+let chosen, loadedFor;
 
 byId("clients").addEventListener("change", showSnippet);
 byId("copy").addEventListener("click", copy);
 
-export async function showConnect({ endpoint }) {
+export async function showConnect({ endpoint, config }) {
+  chooseSnippets(endpoint.name);
+  if (loadedFor === config.revision) return;
   try {
-    const answer = await ask("connect", { endpoint: endpoint.name, base: new URL(".", location) });
+    const answer = await ask("connect", { base: new URL(".", location), all: true });
     if (!answer) return;
-    clients = answer.clients;
-    write("url", answer.url);
-    draw(byId("clients"), clients.map((client) => client.title), (titles) => titles.map(choice));
+    [endpoints, loadedFor] = [answer.endpoints, config.revision];
     showSnippet();
   } catch (error) {
     write("advice", error.message);
   }
+}
+
+export function chooseSnippets(name) {
+  if (name === chosen) return;
+  chosen = name;
+  showSnippet();
 }
 
 function choice(title, index) {
@@ -29,10 +36,15 @@ function choice(title, index) {
 }
 
 function showSnippet() {
+  const { url = "", clients } = Object.hasOwn(endpoints, chosen) ? endpoints[chosen] : {};
+  write("url", url);
+  write("copy", "Copy");
+  byId("copy").disabled = !clients;
+  if (!clients) return draw(byId("snippet"), "", coloured);
+  draw(byId("clients"), clients.map((client) => client.title), (titles) => titles.map(choice));
   const { snippet, file, notes } = clients[byId("clients").querySelector(":checked").value];
   draw(byId("snippet"), snippet, coloured);
   write("advice", [`Add it to ${file}.`, ...notes].join(" "));
-  write("copy", "Copy");
 }
 
 async function copy() {

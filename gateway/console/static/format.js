@@ -20,3 +20,5 @@ export function age(seconds) {
   const [size, name] = seconds >= 172_800 ? [86_400, "days"] : seconds >= 7200 ? [3600, "h"] : [60, "min"];
   return seconds < 60 ? "under a minute" : `${Math.floor(seconds / size)} ${name}`;
 }
+
+export const elapsed = (seconds) => (seconds < 120 ? `${Math.floor(seconds)} s` : age(seconds));

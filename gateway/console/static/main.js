@@ -4,15 +4,20 @@ import { key, latest } from "./api.js";
 import { showApprovals } from "./approvals.js";
 import { showCalls } from "./calls.js";
 import { showCatalog } from "./catalog.js";
-import { showConnect } from "./connect.js";
+import { chooseSnippets, showConnect } from "./connect.js";
 import { byId, offer, write } from "./elements.js";
 import { showFigures } from "./figures.js";
 import { age } from "./format.js";
+import { showNotices } from "./notices.js";
 import { showUpstreams } from "./upstreams.js";
+import { showRunning, showWeakSearches } from "./work.js";
 
 const REFRESH_MS = 2000;
 const THEME = "toolway.theme";
-const PANELS = [showApprovals, showFigures, showUpstreams, showCalls, showCatalog, showConnect];
+const PANELS = [
+  showFigures, showUpstreams, showCalls, showCatalog, showConnect,
+  showNotices, showApprovals, showRunning, showWeakSearches,
+];
 
 const [endpoint, theme, unlock] = ["endpoint", "theme", "unlock"].map(byId);
 const main = document.querySelector("main");
@@ -32,18 +37,23 @@ unlock.addEventListener("submit", (event) => {
   refresh();
 });
 byId("lock").addEventListener("click", lock);
-endpoint.addEventListener("change", refresh);
+endpoint.addEventListener("change", () => {
+  history.replaceState(null, "", `#${endpoint.value}`); // A reload or a bookmark then keeps the choice.
+  chooseSnippets(endpoint.value);
+  refresh();
+});
 document.addEventListener("visibilitychange", () => !document.hidden && unlock.hidden && refresh());
+offerSignIn();
 refresh();
 
 async function refresh() {
   clearTimeout(timer);
   try {
-    const status = await ask("status", { endpoint: endpoint.value });
+    const status = await ask("status", { endpoint: endpoint.value || location.hash.slice(1) });
     if (!status) return;
     show(status);
   } catch (error) {
-    if (error.needsKey) return askForKey(error.message);
+    if (error.needsKey) return askForKey(error);
     showLink("bad", "Offline", `${error.message} ${main.hidden ? "" : "This is the last that it said."}`);
   }
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
@@ -52,11 +62,21 @@ async function refresh() {
 function show(status) {
   const endpoints = Object.entries(status.endpoints);
   offer(endpoint, endpoints.map(([name, path]) => [name, `${name}: ${path}`]));
+  endpoint.value = status.endpoint.name;
   endpoint.hidden = endpoints.length < 2;
   write("about", `${status.version}, up for ${age(status.now - status.startedAt)}`);
-  showLink("good", "Live");
+  const inForce = !status.config.rejected;
+  showLink(inForce ? "good" : "warn", inForce ? "Live" : "Config rejected");
   for (const showPanel of PANELS) showPanel(status);
   [main.hidden, unlock.hidden, byId("lock").hidden] = [false, true, !key.get()];
+}
+
+/** With a sign-in, its cookie opens the data routes, and no key has to be typed. */
+async function offerSignIn() {
+  const account = await latest()("sign-in", {}).then((answer) => answer.account, () => null);
+  if (!account) return;
+  [byId("account").href, byId("sign-in").href] = [account, `${account}/sign-in?next=/console`];
+  byId("account").hidden = byId("sign-in").hidden = false;
 }
 
 function showLink(tone, label, trouble = "") {
@@ -64,11 +84,12 @@ function showLink(tone, label, trouble = "") {
   write("link", label);
   write("trouble", trouble);
   byId("trouble").hidden = !trouble;
+  main.classList.toggle("stale", Boolean(trouble));
 }
 
-function askForKey(reason) {
+function askForKey({ message, status }) {
   if (!main.hidden) return lock();
-  write("refusal", key.get() ? reason : "");
+  write("refusal", key.get() || status === 403 ? message : "");
   key.forget();
   showLink("", "Locked");
   unlock.hidden = false;

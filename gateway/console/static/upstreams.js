@@ -1,12 +1,14 @@
 // Each upstream's state, with those that need attention first.
 
 import { byId, draw, emptyRow, html, write } from "./elements.js";
-import { bytes, number } from "./format.js";
+import { age, bytes, number } from "./format.js";
 
 const TONES = { down: "bad", starting: "warn", ready: "good", idle: "", unused: "" };
 const STATES = Object.keys(TONES);
 const FILTER_FROM = 9;
 const WITHHELD_SHOWN = 3;
+// A remote server can stop without a word, so after this many seconds of silence it is not shown as ready.
+const TRUSTED_SECONDS = 60;
 
 const filter = byId("upstream-filter");
 let upstreams = [];
@@ -14,11 +16,16 @@ let upstreams = [];
 filter.addEventListener("input", drawRows);
 
 export function showUpstreams(status) {
-  upstreams = status.upstreams.toSorted((a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state));
+  upstreams = status.upstreams.map(withSilence).toSorted((a, b) => STATES.indexOf(a.state) - STATES.indexOf(b.state));
   const groups = Map.groupBy(upstreams, (each) => each.state);
   write("upstream-summary", [...groups].map(([state, group]) => `${group.length} ${state}`).join(", "));
   filter.hidden = upstreams.length < FILTER_FROM && !filter.value;
   drawRows();
+}
+
+function withSilence({ reachedAgo, running, ...upstream }) {
+  const silent = upstream.state === "ready" && upstream.transport !== "stdio" && reachedAgo >= TRUSTED_SECONDS;
+  return { ...upstream, silence: silent && `reached ${age(reachedAgo)} ago` };
 }
 
 function drawRows() {
@@ -29,13 +36,13 @@ function drawRows() {
 }
 
 function rows(upstream) {
-  const { name, transport, instances, state, revision, tools, bytesSaved } = upstream;
+  const { name, transport, instances, state, silence, revision, tools, bytesSaved } = upstream;
   const kind = instances > 1 ? `${transport} \u00d7${instances}` : transport;
   const main = html(
     "tr",
     {},
     html("td", {}, html("b", {}, name), html("span", { class: "tag wide" }, kind)),
-    html("td", {}, html("span", { class: `state ${TONES[state]}` }, state)),
+    html("td", {}, html("span", { class: `state ${silence ? "" : TONES[state]}` }, silence || state)),
     html("td", { class: "quiet" }, revision),
     html("td", { class: "number" }, number(tools)),
     html("td", { class: "number quiet wide" }, bytes(bytesSaved)),
