@@ -40,7 +40,7 @@ def open_session(url: URL, proxy: str | None = None) -> aiohttp.ClientSession:
     )
 
 
-class SharedSession:
+class SharedConnections:
     """One pool of connections for several clients of an origin. It is open while any of them uses it.
 
     Credentials go with each request, so sharing is safe. Without it, a thousand people who each call now

@@ -151,5 +151,7 @@ class AccessTokens:
             raise Unauthorized("The token has been revoked.")
         # The person allowed a client to use tools, and not to open the console or read the metrics.
         identity = replace(self._identify(person), admin=False, expires_at=reference.expires_at)
-        recheck_at = min(reference.expires_at, time.time() + RECHECK_SECONDS)
+        recheck_at = reference.expires_at
+        if self._vault.store.shared:
+            recheck_at = min(recheck_at, time.time() + RECHECK_SECONDS)
         return _Verified(identity, grant.path, changed, recheck_at)

@@ -78,6 +78,10 @@ def _show(answer: Json, offset: int) -> None:
             console.print(options.printable(f"{name}: {text}"), style="dim")
     if answer["hasMore"]:
         console.print(f"There are more: --offset {offset + len(answer['tools'])}", style="dim")
+    for name, link in answer.get("connect", {}).items():
+        console.print(
+            options.printable(f"{name} needs your own account: {link}"), style="yellow", soft_wrap=True
+        )
     if "unavailable" in answer:
         console.print(
             f"Unavailable: {', '.join(answer['unavailable'])}. `toolway check` says why.", style="yellow"

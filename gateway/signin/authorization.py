@@ -39,6 +39,7 @@ KEY_TOKEN_SECONDS = 600  # A provider's person has a token for as long as the pr
 IDLE_GRANT_SECONDS = 30 * 86400
 # A client's parallel requests can each refresh with the same token. They all get the same generation.
 RACE_SECONDS = 5
+MAX_REDEEMED_A_MINUTE = 20  # For each grant, so that a client in a loop cannot use up the provider's quota.
 
 _CODE, _REFRESH_TOKEN = "code", "refresh token"
 
@@ -128,12 +129,12 @@ class AuthorizationServer:
 
     def _consent_page(self, session: Session, asked: _Request, own_path: str) -> web.Response:
         client = asked.client
-        origin = f"Published by {client.document_host}" if client.document_host else "Its own claim"
+        origin = f"Published by {client.document_host}" if client.document_host else "Not verified"
         rows = [
             ("As", session.display_name),
             ("Endpoint", self._issuer + asked.path if asked.path else f"All of {self._issuer}"),
             ("Access goes to", _destination(asked.redirect_uri)),
-            ("The name is", origin),
+            ("Its name", origin),
         ]
         buttons = tag(
             "div",
@@ -185,6 +186,11 @@ class AuthorizationServer:
         if reference is None:
             raise Refusal("invalid_grant", "This gateway did not issue that code or token.")
         path = self._path_of(fields.get("resource"))
+        redeemed, _ = await self._vault.store.count(f"redeem:{digest(reference.owner + reference.grant)}", 60)
+        if redeemed > MAX_REDEEMED_A_MINUTE:
+            raise Refusal(
+                "temporarily_unavailable", "This client refreshes too often. Try again in a minute."
+            )
         async with self._people.editing(reference.owner) as person:
             grant = person.grants.get(reference.grant)
             if grant is None or grant.client != digest(client_id):

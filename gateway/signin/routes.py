@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 _STYLE = Path(__file__).with_name("account.css").read_bytes()
 _METADATA = "/.well-known/oauth-authorization-server"
+_STATUSES = {"invalid_client": 401, "temporarily_unavailable": 429}
 _NO_RECORDS = "The gateway cannot use its records just now. Its log says why."
 # These end in an upstream's name.
 _PER_UPSTREAM = re.compile(r"(/account/(?:connect|callback|secrets|disconnect)/)[\w-]+", re.ASCII)
@@ -90,7 +91,7 @@ class SignInRoutes:
         try:
             return _json(await handler(request), 201 if request.path.endswith("/register") else 200)
         except Refusal as error:
-            status, code, reason = 401 if error.code == "invalid_client" else 400, error.code, str(error)
+            status, code, reason = _STATUSES.get(error.code, 400), error.code, str(error)
         except Problem as error:
             status, code, reason = error.status, "invalid_request", str(error)
         except (IssuerUnavailable, StoreError) as error:  # The client keeps its tokens, and tries again.

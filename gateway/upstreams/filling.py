@@ -56,7 +56,7 @@ def _folder_name(identity: Identity) -> str:
 
 
 def filled(settings: UpstreamSettings, values: Mapping[str, str]) -> UpstreamSettings:
-    if not values:
+    if values.keys() <= {PERSON}:
         return settings
     if CALLER_DIR in values:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from gateway.catalog.listing import Listing, RawListing, build_listing
 from gateway.catalog.pins import UpstreamPins
 from gateway.config.sandbox import GatewayPrivacy
 from gateway.config.upstream import ConnectionSettings, ListingSettings, UpstreamSettings
-from gateway.network import SharedSession
+from gateway.network import SharedConnections
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import HeadersRefused, NotConnected, Refused, RpcError, UpstreamError
@@ -37,6 +38,7 @@ log = structlog.get_logger()
 MIN_PAUSE, MAX_PAUSE_IF_CHANGED, MAX_PAUSE = 0.05, 1.0, 5.0
 # How long the answer to a call waits for the tools that the call has added to its caller's session.
 OWN_LISTING_WAIT = 2.0
+MAX_SHARED_LISTINGS = 8
 MAX_TRACKED_CLIENTS = 20_000
 
 
@@ -61,7 +63,10 @@ class Upstream:
     privacy: GatewayPrivacy
     base_url: str | None = None  # Where people connect their own accounts, if it is personal.
     # The HTTP connections that the instances of a personal upstream have in common.
-    connections: SharedSession = field(default_factory=SharedSession, compare=False)
+    connections: SharedConnections = field(default_factory=SharedConnections, compare=False)
+    _published: deque[Listing] = field(
+        default_factory=lambda: deque(maxlen=MAX_SHARED_LISTINGS), compare=False
+    )
 
     def connects_like(self, other: "Upstream") -> bool:
         same = self.settings.part(ConnectionSettings) == other.settings.part(ConnectionSettings)
@@ -75,7 +80,13 @@ class Upstream:
         return same and (self.prefix, self.pins) == (other.prefix, other.pins)
 
     def publish(self, raw: RawListing) -> Listing:
-        return build_listing(self.name, self.prefix, self.settings, raw, self.pins)
+        """People whose own accounts list the very same things share one copy, and so one search index."""
+        if same := next((each for each in self._published.copy() if each.raw == raw), None):
+            return same
+        listing = build_listing(self.name, self.prefix, self.settings, raw, self.pins)
+        if self.settings.is_personal:
+            self._published.append(listing)
+        return listing
 
 
 class ResetTracker:

@@ -13,7 +13,7 @@ import msgspec
 
 from gateway.config.upstream import SECRET, UpstreamSettings
 from gateway.config.variables import fill
-from gateway.network import SharedSession
+from gateway.network import SharedConnections
 from gateway.protocol.caller import Identity
 from gateway.protocol.errors import NotConnected, StoreError, Unavailable
 from gateway.store.vault import Name, Vault
@@ -70,7 +70,7 @@ class PersonalAccess:
         route: Mapping[str, str],
         vault: Vault,
         base_url: str,
-        connections: SharedSession,
+        connections: SharedConnections,
     ) -> None:
         self.person, self.connections = caller.person, connections
         self.hidden: list[str] = []  # This person's secrets, in each spelling, longest first.

@@ -51,8 +51,10 @@ class PersonalInstance(Instance):
         try:
             if not self._has_secrets:
                 await self.personal.load(self.settings.secret_names)
-                self.settings = self.personal.with_secrets(self.settings)
-                self.backend, self._has_secrets = make_backend(self), True  # The first one was never used.
+                self._has_secrets = True
+                if self.settings.secret_names:
+                    self.settings = self.personal.with_secrets(self.settings)
+                    self.backend = make_backend(self)  # The first one was never used.
             changed = await super()._list()
         except NotConnected as reason:
             self._stale.clear()

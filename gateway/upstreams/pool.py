@@ -25,6 +25,7 @@ from gateway.upstreams.stand_in import StandIns, can_have_stand_in
 log = structlog.get_logger()
 
 SWEEP_INTERVAL = 0.5
+MAX_SWEPT = 100  # More instances than this take turns, so that a thousand idle ones cost no more.
 
 Key = tuple[str, ...]
 Plan = dict[str, Upstream]
@@ -51,6 +52,7 @@ class Pool:
         self._stand_ins = StandIns(state_dir)
         self._publishing = asyncio.Lock()  # Several threads at once would only starve the event loop.
         self._tasks = Tasks()
+        self._sweeps = 0
         self._sweeper = self._tasks.spawn(self._sweep_forever())
 
     def plan(self, config: Config, pins: Pins | None) -> Plan:
@@ -205,7 +207,9 @@ class Pool:
 
     def _sweep(self, now: float) -> None:
         self._close_replaced()
-        for instance in list(self.instances()):
+        instances, self._sweeps = list(self.instances()), self._sweeps + 1
+        turns = len(instances) // MAX_SWEPT + 1
+        for instance in instances[self._sweeps % turns :: turns]:
             instance.stop_when_idle(now)
             if (
                 instance.key

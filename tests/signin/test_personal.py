@@ -120,6 +120,27 @@ async def test_each_caller_has_their_own_token_and_listing(team, browsers, http)
     assert [each for each in (first, *team.authority.refresh, "key:alice") if each.encode() in stored] == []
 
 
+async def test_a_listing_that_two_people_have_alike_changes_for_each_alone(team, browsers):
+    alice, bob = await callers(team, "alice", "bob")
+    his = browsers()
+    await connect(alice, browsers())
+    await connect(bob, his)
+    assert await alice.found() == await bob.found()
+    first, second = team.gateway.pool.instances()
+    assert first.listing is second.listing
+    await his.press("Disconnect up")
+    assert (await bob.found(), await alice.run("up__echo", HI)) == ([], "hi")
+
+
+async def test_a_client_in_a_loop_does_not_flood_the_provider(serve, provider, browser):
+    app = await App(await serve(upstreams={}, auth=provider.login())).register()
+    status, tokens = 200, await app.sign_in(browser)
+    for _ in range(20):
+        assert status == 200
+        status, tokens = await app.refresh(tokens)
+    assert (status, len(provider.grants)) == (429, 20)
+
+
 async def test_a_forwarded_link_or_answer_connects_nobody(team, browsers):
     alice, bob = await callers(team, "alice", "bob")
     link, hers, his = link_in(await alice.run("up__echo", HI)), browsers(), browsers()

@@ -25,6 +25,7 @@ class SharedSession:
 
     def __init__(self, host: Host, owner: str, on_change: Callable[[str, Json], None]) -> None:
         self._host, self._store, self._on_change = host, host.store, on_change
+        owner = host.personal.person if host.personal else owner
         self._key = f"upstream:{digest([host.name, host.settings.url, host.settings.headers, owner])}"
         self._topic: Topic | None = None
 

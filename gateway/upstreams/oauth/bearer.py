@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import httpx2
 from aiohttp import ClientResponse
-from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, OAuthUnavailableError, Tokens
+from mcp.client.oauth import AuthorizationRequiredError, Challenge, OAuthError, OAuthUnavailableError
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol.errors import NotConnected, Unavailable
@@ -48,7 +48,7 @@ class Bearer:
             self._account = Account(name, settings, vault, personal.person, personal.provider_token)
         else:
             self._account = Account(name, settings, vault)
-        self._held: Tokens | None = None
+        self._token_held: str | None = None
         self._recheck_at = self._expires_at = 0.0
         self._tasks = Tasks()
         self._watching = False
@@ -65,8 +65,8 @@ class Bearer:
         raise Unavailable(NO_TOKEN_WORKS)
 
     async def _token(self) -> str:
-        if self._held and (now := time.time()) < self._expires_at and now < self._recheck_at:
-            return self._held.access_token
+        if self._token_held and (now := time.time()) < self._expires_at and now < self._recheck_at:
+            return self._token_held
         self._recheck_at = time.time() + RECHECK_SECONDS  # Other calls go on with the one held.
         return await self._obtain(None, None)
 
@@ -80,13 +80,13 @@ class Bearer:
         """The SDK renews one at a time, under a lock in the stored record that every process heeds."""
         try:
             token = await self._account.auth.get_access_token(rejected_token=rejected, challenge=challenge)
-            self._held = await self._account.tokens()
+            tokens = await self._account.tokens()
         except OAuthError as error:
             if isinstance(error, OAuthUnavailableError):
-                if self._held and not self._held.expired and self._held.access_token != rejected:
-                    return self._held.access_token
+                if self._token_held and self._token_held != rejected and time.time() < self._expires_at:
+                    return self._token_held
             else:
-                self._held = None
+                self._token_held = None
             if isinstance(error, AuthorizationRequiredError) and self._personal:
                 if self._account.oauth.in_browser:
                     raise NotConnected(self._personal.refusal, missing_scopes(error)) from None
@@ -94,13 +94,14 @@ class Bearer:
                 self._watching = True
                 self._tasks.spawn(self._watch_for_login(time.time()))
             raise Unavailable(explain(error, self._account)) from None
-        if self._held is None:
+        if tokens is None:
+            self._token_held = None
             return token
-        self._expires_at = self._held.expires_at or math.inf
+        self._token_held, self._expires_at = tokens.access_token, tokens.expires_at or math.inf
         if self._personal:
-            self._personal.hide(self._held.access_token)
+            self._personal.hide(tokens.access_token)
             self._recheck_at = max(self._recheck_at, self._expires_at - EARLY_RENEWAL_SECONDS)
-        return self._held.access_token
+        return tokens.access_token
 
     async def _watch_for_login(self, since: float) -> None:
         """An upstream that is down is tried ever more rarely; a new sign-in should not wait for that."""

@@ -12,7 +12,7 @@ from yarl import URL
 
 from gateway.config.models import is_loopback
 from gateway.config.upstream import UpstreamSettings
-from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, SharedSession, as_written, trust
+from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, SharedConnections, as_written, trust
 from gateway.protocol.caller import Caller
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store.vault import Vault
@@ -107,7 +107,7 @@ class HttpClient:
         self.url = as_written(settings.url or "")
         self._name, self._settings, self._on_login = name, settings, on_login
         self._vault, self._personal = vault, personal
-        self._connections = personal.connections if personal else SharedSession()
+        self._connections = personal.connections if personal else SharedConnections()
         self._closed = False
         self._session: aiohttp.ClientSession | None = None
         self._trust: ssl.SSLContext | bool = True
