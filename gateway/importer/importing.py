@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from gateway.config import rules
 from gateway.config.document import map_strings, strings_in
+from gateway.config.keys import new_key
 from gateway.config.load import ADMIN_KEY_NAME, explain
 from gateway.config.models import Config, ServerSettings, is_loopback
 from gateway.config.snippets import KEY_VARIABLE
@@ -175,7 +176,7 @@ class _Plan:
         if self._before.get("redis"):
             trial["redis"] = "redis://"
         if table(self._before, "auth") or self._expanded(f"${{{ADMIN_KEY_NAME}}}"):
-            trial["auth"] = {"keys": {"anyone": "1"}}
+            trial["auth"] = {"keys": {"anyone": new_key()}}
         return [message for _, message in rules.conflicts(Config.model_validate(trial), [name])]
 
 

@@ -142,14 +142,14 @@ async def test_a_rotation_keeps_a_callers_state_and_a_removal_ends_it(serve, set
     await gateway.reload(config(alice="second-key"))
     rotated = await gateway.client(key="second-key")
     assert await rotated.run("up__recall") == "hers"
-    assert "xxxx" in await rotated.run("gateway__read_result", saved)
+    assert "xxxx" in json.dumps(await rotated.execute(("gateway__read_result", saved)))
 
     await gateway.reload(config())
     await eventually(lambda: not is_running(before["pid"]))
     await gateway.reload(config(alice="third-key"))
     successor = await gateway.client(key="third-key")
     assert text_of((await successor.execute(("up__recall",)))["results"][0]) == "nothing"
-    assert "xxxx" not in await successor.run("gateway__read_result", saved)
+    assert "xxxx" not in json.dumps(await successor.execute(("gateway__read_result", saved)))
     assert (await whoami(successor))["env"].get("FOLDER", "none") != before["env"].get("FOLDER")
 
 

@@ -259,3 +259,13 @@ async def test_a_large_response_is_saved_and_can_be_selected_from(connect, servi
     answer = await client.execute(("gateway__read_result", {"id": saved}, "body[-1].id"))
     assert "19999" in json.dumps(answer["results"])
     assert len(service.seen) == 1
+
+
+async def test_a_delete_asks_the_user_first(serve, entry, service):
+    async def decline(method, params):
+        return {"action": "decline"}
+
+    client = await (await serve(upstreams={"api": entry(SHOP)})).client(answer=decline)
+    assert "the user declined" in await client.run("api__clear")
+    await client.run("api__count")
+    assert [seen.method for seen in service.seen] == ["GET"]
