@@ -18,6 +18,7 @@ from gateway.access.holders import Holders, KeyHolders
 from gateway.access.identity import Gatekeeper
 from gateway.access.limits import Limiter
 from gateway.access.webhooks import Webhooks
+from gateway.capacity.budget import Budget
 from gateway.catalog.pins import Pins, pin_file, read_pins
 from gateway.config import Config, ConfigError
 from gateway.config.watch import Watch
@@ -77,6 +78,7 @@ class Gateway:
         self.pool = Pool(store, config.server.state_dir, self.vault, self._instance_changed)
         self._current = current = Current(Runtime(config, self.pool, store, None, {}))
         self.activity = activity = Activity(self._upstreams_up, self.gatekeeper.failures.counter)
+        self.budget = budget = Budget(lambda: current.runtime.config.server.max_memory_bytes, activity)
         self._holders = KeyHolders(store, config)
         self.unmatched: list[str] = []  # The restrictions that match nothing.
         links, self._webhooks = ResourceLinks(store), Webhooks()
@@ -89,9 +91,9 @@ class Gateway:
             activity,
         )
         self._listeners = Listeners(current, links)
-        self._dispatcher = Dispatcher(current, router, self._listeners, store)
+        self._dispatcher = Dispatcher(current, router, self._listeners, store, budget)
         pages = {"console": self._console, SIGN_IN: self._sign_in}
-        self._front = HttpFront(current, self._dispatcher, activity, pages)
+        self._front = HttpFront(current, self._dispatcher, budget, pages)
         self._sign_in_routes: SignInRoutes | None = None
         self.rejected: str | None = None  # Why the file's last edit is not in force.
         self.status_token = secrets.token_urlsafe(32)  # This machine's commands read the status with it.
@@ -246,7 +248,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving_http(self, listening: socket.socket) -> AsyncIterator[None]:
-        listener = HttpServer(self._front, listening)
+        listener = HttpServer(self._front, self._current, self.activity, listening)
         self._start_serving()
         await listener.start()
         try:
@@ -257,7 +259,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving_stdio(self, context: RequestContext) -> AsyncIterator[StdioFront]:
-        front = StdioFront(self._current, self._dispatcher, context)
+        front = StdioFront(self._current, self._dispatcher, self.budget, context)
         self._start_serving()
         try:
             yield front
@@ -280,6 +282,8 @@ class Gateway:
                 # A proxy may be sending its next request on the connection whose reply has just ended.
                 while listener and (await listener.linger() or self._dispatcher.open):
                     await self._dispatcher.drain()
+                if listener:
+                    await listener.finish_writing()
         except TimeoutError:
             log.warning("drain.timed_out", cancelled=len(self._dispatcher.open))
         finally:
@@ -300,6 +304,7 @@ class Gateway:
         await self.pool.close()
         await self.approvals.close()
         await self._webhooks.close()
+        await self.budget.workers.close()
         await self.store.close()
         if self._tracer:
             await asyncio.to_thread(self._tracer.close)

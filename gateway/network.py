@@ -1,8 +1,10 @@
 """What all HTTP traffic has in common: trusted authorities, the choice of a proxy, and bounded bodies."""
 
+import io
 import re
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv6Address, IPv6Network
@@ -14,6 +16,7 @@ from yarl import URL
 
 from gateway import __version__
 from gateway.config.models import is_loopback
+from gateway.protocol.account import LARGE
 from gateway.protocol.errors import Unavailable
 
 CONNECT_TIMEOUT = 10
@@ -132,11 +135,18 @@ def _in_ipv6_range(host: str, no_proxy: str) -> bool:
     return False
 
 
-async def read_body(content: aiohttp.StreamReader, limit: int) -> bytes | None:
-    """Read a request's or a response's body. Return None as soon as it is longer than ``limit``."""
-    chunks, size = [], 0
+async def read_body(
+    content: aiohttp.StreamReader, limit: int, while_large: Callable[[], Awaitable[None]] | None = None
+) -> bytes | None:
+    """Read a request's or a response's body. Return None as soon as it is longer than ``limit``.
+
+    If the body turns out to be large, each further piece of it waits for ``while_large``.
+    """
+    body = io.BytesIO()  # It grows in place, so no step copies a large body whole.
     while not content.at_eof():
-        chunks.append(chunk := await content.readany())
-        if (size := size + len(chunk)) > limit:
+        body.write(await content.readany())
+        if body.tell() > limit:
             return None
-    return b"".join(chunks)
+        if while_large and body.tell() > LARGE:
+            await while_large()
+    return body.getvalue()

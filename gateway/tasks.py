@@ -1,8 +1,7 @@
 """Background tasks that have an owner, so that none is lost and none outlives it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 import structlog
@@ -10,15 +9,6 @@ import structlog
 T = TypeVar("T")
 
 log = structlog.get_logger()
-
-
-# Reloads and listings use the event loop's own executor, so they never queue behind callers' work.
-_callers_executor = ThreadPoolExecutor(2, thread_name_prefix="callers")
-
-
-def in_callers_thread(function: Callable[..., T], *arguments: Any) -> Awaitable[T]:
-    """Run long work that a caller asked for, such as a select, beside the event loop."""
-    return asyncio.get_running_loop().run_in_executor(_callers_executor, function, *arguments)
 
 
 async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:

@@ -29,6 +29,7 @@ from gateway.telemetry.logs import configure_logs
 
 log = structlog.get_logger()
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IDLE_SECONDS = 3.0
 _IDLE_CPU_SHARE = 0.05  # The gateway counts as idle when it uses less than this share of a core.
 _BURST_CPU_SECONDS = 0.5  # Less work than this leaves too little garbage to be worth a collection.
@@ -104,6 +105,7 @@ async def _serve(
     gc.set_threshold(4000, 4, 100)
     # While a thread indexes or selects, the event loop waits this long for the interpreter at each event.
     sys.setswitchinterval(0.0005)
+    _map_large_blocks()
     background = Tasks()
     try:
         async with Gateway(config) as gateway:
@@ -115,6 +117,16 @@ async def _serve(
                 await background.cancel()
     except asyncio.CancelledError:
         raise typer.Exit(130) from None
+
+
+def _map_large_blocks() -> None:
+    """Have glibc map each large block by itself, so that it grows without a copy and is returned when freed.
+
+    By default it stops doing so once it has freed one, and the process then holds far more than it uses.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 2**23)
 
 
 async def _free_memory_when_idle() -> None:

@@ -80,6 +80,9 @@ class ServerSettings(Settings):
     )
     max_request_bytes: int = Field(32 * 2**20, ge=1024, description="The largest request body.")
     max_requests: int = Field(10_000, ge=1, description="Requests and streams open at once.")
+    max_memory_bytes: int = Field(
+        2**30, ge=64 * 2**20, description="Memory for requests, answers and the work on them."
+    )
     drain_timeout: Duration = Field(60, description="How long running calls get to finish on SIGTERM.")
 
     @property

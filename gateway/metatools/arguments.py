@@ -17,6 +17,7 @@ from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
 import jsonschema_rs
+from msgspec import Raw
 
 from gateway.catalog.tools import Tool
 from gateway.metatools.definitions import near_miss
@@ -127,7 +128,7 @@ class _Walk:
 
     def visit(self, value: Any, node: Any, path: Path) -> Any:
         """The value to send. The given one is never changed."""
-        if type(node) is not dict or self._is_done() or len(path) > MAX_DEPTH:
+        if type(node) is not dict or type(value) is Raw or self._is_done() or len(path) > MAX_DEPTH:
             return value
         self._values_left -= 1
         expected = self._schema.expected(node)

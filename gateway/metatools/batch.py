@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import Batch, Call, InvalidInput, Reading, Script, read_work
-from gateway.metatools.envelope import Envelope, answer, invalid, outlines
+from gateway.metatools.envelope import Envelope, answer, invalid
 from gateway.metatools.ledger import Ledger, Record
 from gateway.metatools.long_calls import collect, follow, job_reading, outlast
 from gateway.metatools.progress import Progress
@@ -17,16 +17,18 @@ from gateway.metatools.references import (
     resolve,
     source_of,
 )
-from gateway.metatools.results import Result, parsed
+from gateway.metatools.results import Result
 from gateway.metatools.saved import page_of_selection
 from gateway.metatools.scripts.workers import Workers
 from gateway.metatools.select import SelectError, compile_select, select_from, starts_from
+from gateway.protocol.account import LARGE
 from gateway.protocol.codec import Json, MalformedJson, encode
 from gateway.protocol.errors import Refused
 from gateway.protocol.messages import OWN_ID_PREFIX, text_block
-from gateway.tasks import in_callers_thread
 
 MAX_SELECT_CHARACTERS = 65_536  # Of a batch's different selects together.
+# A result that has been selected from is needed only if a later call overflows and the batch is saved.
+MAX_SPARE_BYTES = 32 * 2**20
 _MAX_PASSED_ON_BYTES = 2048  # A larger entry that a later call refers to is saved and outlined.
 
 
@@ -88,7 +90,7 @@ def _compile_selects(item: Item, compiled: set[str]) -> None:
 class _Entry(NamedTuple):
     """What the answer shows of one call."""
 
-    text: bytes
+    text: bytes | None  # None if it is so far past the limit that it was not worth encoding.
     is_error: bool
 
 
@@ -111,16 +113,32 @@ class BatchRun:
         self._saved_as: Json | None = None
 
     async def run(self) -> Json:
+        account = self._ledger.account
+        held_before = account.size
         for item in self._items:
             entry = await self._run_item(item)
             self._progress.call_finished()
-            if not self._envelope.add(entry.text, entry.is_error):
+            if entry.text is None or not self._envelope.add(entry.text, entry.is_error):
                 return await self._overflow()
             self._ledger.records[-1].entry = entry.text
             if entry.is_error:
                 break
+            if account.size > held_before:
+                account.give_back(max(account.size - held_before - self._keep_what_is_needed(), 0))
         ok = not entry.is_error
         return answer(self._envelope.finish(ok), ok, self._ledger.attachments.blocks)
+
+    def _keep_what_is_needed(self) -> int:
+        """Drop the results that no later call refers to, once they pass the limit. Return the bytes kept."""
+        records, spare = self._ledger.records, 0
+        needed = {source_of(each) for item in self._items[len(records) :] for each in item.references}
+        for index, record in enumerate(records):
+            if record.selection and index not in needed and (size := record.result.size()) > LARGE:
+                if spare + size > MAX_SPARE_BYTES or record.result.name == READ_RESULT:
+                    record.keep_only_selection()
+                else:
+                    spare += size
+        return sum(record.result.size() for record in records)
 
     async def _run_item(self, item: Item) -> _Entry:
         arguments = partial(self._fill_references, item) if item.references else item.arguments
@@ -134,7 +152,7 @@ class BatchRun:
                 await self._select(record, record.result, item.select)
         try:
             return await self._entry(record)
-        except (MalformedJson, RecursionError) as error:
+        except (MalformedJson, RecursionError, MemoryError) as error:
             return _Entry(encode(Result.unreadable(item.name, error).entry()), True)
 
     async def _when_ended(self, reading: Reading, arguments: Json) -> Json:
@@ -153,9 +171,10 @@ class BatchRun:
                     await follow(ledger.caller, source[0], cancel=False, seconds=None)
                 results[source] = await ledger.saved.result(ledger.caller.context, *source)
         try:
-            arguments = await in_callers_thread(
-                lambda: parsed(resolve(item.arguments, item.references, results))
-            )
+            size = sum(result.size() for result in results.values())
+            arguments = await ledger.account.run(size, resolve, item.arguments, item.references, results)
+        except MemoryError as error:
+            raise Refused(f"Tool [{item.name}] was not run: with its references, {error}.") from None
         except BadReference as error:
             message = f"Tool [{item.name}] was not run. {error}"
             raise (
@@ -183,31 +202,36 @@ class BatchRun:
         await self._select(record, result, item.select)
         selection = record.selection and record.selection.structured
         if selection and (reading.find or reading.limit or (reading.offset and len(selection) > room)):
-            record.selection = await page_of_selection(selection, reading, room)
+            record.selection = await page_of_selection(ledger.account, selection, reading, room)
         return result
 
     async def _select(self, record: Record, result: Result, expression: str) -> None:
         try:
-            record.selection = await in_callers_thread(select_from, result, expression)
+            record.selection = await self._ledger.account.run(result.size(), select_from, result, expression)
         except SelectError as error:
             record.error = error
+        except MemoryError as error:
+            record.error = SelectError(f"failed: {error}")
 
     async def _entry(self, record: Record) -> _Entry:
         result, index = record.result, len(self._ledger.records) - 1
         if isinstance(record.error, SelectError):
             said = text_block(f"The call ran and succeeded, so do not repeat it; its select {record.error}.")
-            return await self._missed(Result(result.name, [said, *result.notes()], is_error=True), index)
+            notes = await self._ledger.account.run(result.size(), Result.notes, result)
+            return await self._missed(Result(result.name, [said, *notes], is_error=True), index)
         if isinstance(record.error, _MissedReference):
             return await self._missed(result, record.error.index)
         shown = self._ledger.show(record)
-        text = encode(shown.entry())
+        too_large = self._ledger.account.size > LARGE and shown.size() > max(self._ledger.limit, LARGE)
+        text = None if too_large else encode(shown.entry())
         is_only_passed_on = index in self._referred_to and not (record.selection or result.is_error)
         if (
             is_only_passed_on
             and result.name != READ_RESULT
-            and len(text) > min(_MAX_PASSED_ON_BYTES, self._envelope.room // 2)
+            and (text is None or len(text) > min(_MAX_PASSED_ON_BYTES, self._envelope.room // 2))
         ):
-            text = min(text, await self._outlined(record, shown), key=len)
+            outlined = await self._outlined(record, shown)
+            text = min(text or outlined, outlined, key=len)
         return _Entry(text, result.is_error)
 
     async def _missed(self, error: Result, index: int) -> _Entry:
@@ -222,14 +246,14 @@ class BatchRun:
     async def _outlined(self, record: Record, shown: Result) -> bytes:
         """The entry of a large result that a later call takes its data from. The model need not read it."""
         markers = [block for block in shown.blocks if type(block) is dict and "attachment" in block]
-        notes = await in_callers_thread(shown.notes)
+        notes = await self._ledger.account.run(shown.size(), Result.notes, shown)
         fields = Result(shown.name, notes + markers).entry() | await self._ledger.save([record])
         return await self._with_outline(
             fields, record, min(_MAX_PASSED_ON_BYTES // 2, self._envelope.room // 2)
         )
 
     async def _with_outline(self, fields: Json, record: Record, room: int) -> bytes:
-        for outline in await in_callers_thread(outlines, record.to_save[1]):
+        for outline in await self._ledger.outlines(record.to_save[1]):
             if len(fuller := encode({**fields, "outline": outline})) < room:
                 return fuller
         return encode(fields)
@@ -242,7 +266,7 @@ class BatchRun:
     async def _overflow(self) -> Json:
         self._ledger.activity.overflows.inc()
         records = self._ledger.records
-        saved, shapes = await self._save(), await in_callers_thread(outlines, records[-1].to_save[1])
+        shapes, saved = await self._ledger.outlines(records[-1].to_save[1]), await self._save()
         not_run = [item.name for item in self._items[len(records) :]]
         text = self._envelope.finish_overflowed(saved, records[-1].outcome == "ok", shapes, not_run)
         return answer(text, False, self._ledger.attachments.blocks)

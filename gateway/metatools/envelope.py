@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from msgspec import Raw
 
 from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import InvalidInput
-from gateway.metatools.results import Result, is_media, parsed
-from gateway.protocol.codec import Json, MalformedJson, clip, encode, parse
+from gateway.metatools.results import Result, is_media
+from gateway.protocol.codec import Json, clip, encode, parse
 from gateway.protocol.messages import text_block
 
 _EMPTY = len(encode({"ok": True, "results": []}))
@@ -22,9 +21,6 @@ _HOW_TO_READ_ON = (
 
 # A shorter string could equal some bytes by chance, and its marker would be no smaller.
 _SHORTEST_COPY = 32
-
-_MAX_OUTLINE_KEYS = 24
-_MAX_OUTLINE_BYTES = 2000
 
 
 def answer(text: bytes, ok: bool, attachments: Sequence[Json] = ()) -> Json:
@@ -151,36 +147,3 @@ class Attachments:
         blocks = [(is_media(block) and marker(block["data"])) or block for block in shown.blocks]
         structured = shown.structured and encode(marked(parse(shown.structured)))
         return replace(shown, blocks=blocks, structured=structured)
-
-
-def outlines(result: Result) -> list[Any]:
-    """The shape of a result's data, to write a select from, from the most detailed form to the least."""
-    try:
-        data = result.data()
-        every = _data_outlines(data.value())
-    except MalformedJson:
-        return []
-    if others := data.others:  # They may be what did not fit.
-        rest = {"otherBlocks": len(others), "otherBytes": len(encode(others))}
-        every = [{"data": outline, **rest} for outline in every]
-    return [outline for outline in every if len(encode(outline)) <= _MAX_OUTLINE_BYTES]
-
-
-def _data_outlines(data: Any) -> list[Any]:
-    value = parsed(data)
-    if type(value) is not str:
-        return [_shape(value, depth) for depth in (4, 3, 2, 1, 0)]
-    size = {"bytes": len(value.encode()), "lines": value.count("\n") + (value[-1:] not in ("", "\n"))}
-    return [{**size, "start": value[:300]}, {**size, "start": value[:60]}, size]
-
-
-def _shape(value: Any, depth: int) -> Any:
-    if type(value) is list and value:
-        count = f"array of {len(value)}"
-        return [_shape(value[0], depth - 1), count] if depth else count
-    if type(value) is dict and value:
-        if not depth:
-            return f"object of {len(value)} keys"
-        shape = {key[:80]: _shape(each, depth - 1) for key, each in islice(value.items(), _MAX_OUTLINE_KEYS)}
-        return {**shape, "...": f"{len(value)} keys"} if len(value) > _MAX_OUTLINE_KEYS else shape
-    return f"{value[:40]}... ({len(value)} characters)" if type(value) is str and len(value) > 60 else value

@@ -2,18 +2,21 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from gateway.catalog.names import READ_RESULT
 from gateway.config.endpoint import ToolSearchSettings
 from gateway.metatools.definitions import InvalidInput
 from gateway.metatools.envelope import Attachments
-from gateway.metatools.results import Result
+from gateway.metatools.outlines import outlines
+from gateway.metatools.results import Result, large_result
 from gateway.metatools.saved import SavedResults
+from gateway.protocol.account import LARGE, Given
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, MalformedJson
+from gateway.protocol.codec import Json, MalformedJson, encoded_size
 from gateway.protocol.errors import Refused, RpcError, Unavailable, UpstreamError
+from gateway.protocol.messages import NOTICE_KEY, text_block
 from gateway.store import StoreError
 from gateway.telemetry.activity import Activity
 
@@ -22,6 +25,8 @@ T = TypeVar("T")
 Arguments = Json | Callable[[], Awaitable[Json]]
 # "error" means that the tool answered with one. A call whose outcome is "unknown" may have run.
 Outcome = Literal["running", "ok", "error", "not run", "unknown"]
+
+_ONLY_SELECTION = "This is only the selection. The whole result was too large to keep with the others."
 
 
 class ToolTerms(NamedTuple):
@@ -63,6 +68,12 @@ class Record:
     shown: Result | None = None  # The selection or the result, with markers for its attachments.
     entry: bytes | None = None  # What a batch's answer shows of it.
 
+    def keep_only_selection(self) -> None:
+        """Let go of the whole result. Whoever reads the saved call is told that it is only the selection."""
+        assert self.selection
+        notice = {**text_block(_ONLY_SELECTION), "_meta": {NOTICE_KEY: True}}
+        self.result = replace(self.selection, blocks=[*self.selection.blocks, notice])
+
     @property
     def to_save(self) -> tuple[Result, Result]:
         """The result that is saved, and the form in which pages show it."""
@@ -88,13 +99,21 @@ class Ledger:
     ) -> None:
         self.caller, self.settings, self.saved, self.activity = caller, settings, saved, activity
         self.limit = caller.context.byte_limit(settings.max_output_bytes)  # Of the answer, in bytes.
+        self.account = caller.context.account
         self.records: list[Record] = []
         self.attachments = Attachments(settings.max_attachment_bytes)
         self._toolbox = toolbox
 
     async def call(self, name: str, arguments: Arguments, on_progress: Callable[[Json], None]) -> Record:
         async def run() -> Result:
-            result = Result.of(name, await self._toolbox.call(name, arguments, on_progress))
+            fields = await self._toolbox.call(name, arguments, on_progress)
+            if (size := encoded_size(fields)) <= LARGE:
+                result = Result.of(name, fields)
+            else:
+                given = Given(dict(fields), size)
+                fields.clear()
+                result = await self.account.run(size, large_result, name, given)
+                self.account.give_back(max(size - result.size(), 0))
             if result.mirror_size:
                 self.activity.mirror_bytes.inc(result.mirror_size)
             return result
@@ -126,6 +145,14 @@ class Ledger:
             return {"resultId": await self.saved.save(self.caller.context, results, result_id)}
         except StoreError as error:
             return {"notSaved": str(error)}
+        except MemoryError as error:
+            return {"notSaved": f"It cannot be saved: {error}."}
+
+    async def outlines(self, result: Result) -> list[Any]:
+        try:
+            return await self.account.run(result.size(), outlines, result)
+        except MemoryError:
+            return []
 
     async def _record(self, name: str, run: Callable[[], Awaitable[Result]]) -> Record:
         self.records.append(record := Record(Result(name, [])))
@@ -135,7 +162,7 @@ class Ledger:
         except (RpcError, StoreError, InvalidInput) as error:
             record.result, record.selection = Result.error(name, str(error)), None
             record.outcome, record.error = _outcome_of(error), error
-        except (MalformedJson, RecursionError) as error:
+        except (MalformedJson, RecursionError, MemoryError) as error:
             record.result, record.outcome = Result.unreadable(name, error), "unknown"
         except asyncio.CancelledError:
             message = f"Tool [{name}] was cancelled before it answered. It may have run."

@@ -9,9 +9,9 @@ from typing import Any
 from gateway.catalog.names import READ_RESULT
 from gateway.metatools.definitions import Reading
 from gateway.metatools.results import Result
+from gateway.protocol.account import Account, Given
 from gateway.protocol.codec import Json, clip, encode
 from gateway.protocol.errors import Refused
-from gateway.tasks import in_callers_thread
 
 _BYTES_BEFORE_MATCH, _BYTES_AFTER_MATCH = 120, 200
 _MAX_MATCH_BYTES = 4096
@@ -27,26 +27,33 @@ _CLASS_OR_ESCAPE = re.compile(r'\[(?:\\.|[^\\\]])*+\]?|\\.|"', re.DOTALL)
 ReadRange = Callable[[int, int], Awaitable[bytes]]
 
 
-async def read_page(read: ReadRange, size: int, reading: Reading, room: int) -> Result:
+async def read_page(account: Account, read: ReadRange, size: int, reading: Reading, room: int) -> Result:
     """The text or the matches from ``reading.offset`` on, as an entry of at most ``room`` bytes."""
     longest = {"matches" if reading.find else "text": "", "nextOffset": max(size, 1000)}
     room -= len(encode(Result(READ_RESULT, [], encode(longest)).entry()))
-    return Result(READ_RESULT, [], encode(await _read(read, size, reading, max(room, _LONGEST_CHARACTER))))
+    return Result(
+        READ_RESULT, [], encode(await _read(account, read, size, reading, max(room, _LONGEST_CHARACTER)))
+    )
 
 
-async def _read(read: ReadRange, size: int, reading: Reading, room: int) -> Json:
+async def _read(account: Account, read: ReadRange, size: int, reading: Reading, room: int) -> Json:
     if (offset := reading.offset) > size:
         raise Refused(f"The offset is past the end, which is at {size}.")
     if not reading.find:
         room = min(room, reading.limit * _MAX_LINE_BYTES) if reading.limit else room
         return _text_page(await read(offset, min(offset + room + 3, size)), reading, size, room)
-    pattern, length = _compile(reading), _FIRST_SEARCHED_BYTES
+    length = _FIRST_SEARCHED_BYTES
     while True:  # Ever more is read, so that a page of matches costs what it had to pass over.
-        data = await read(offset, end := min(offset + length, size))
-        found = await in_callers_thread(_matches, data, pattern, reading, room)
+        end = min(offset + length, size)
+        await account.take(end - offset)
+        try:
+            data = Given(await read(offset, end), end - offset)
+            found = await account.run(data.size, _matches, data, reading, room)
+        finally:
+            account.give_back(end - offset)
         if found["nextOffset"] is not None or end == size:
             return found
-        length *= 4
+        length *= 16
 
 
 def _compile(reading: Reading) -> Any:
@@ -92,7 +99,8 @@ def _text_page(data: bytes, reading: Reading, size: int, room: int) -> Json:
     return {"text": text, "nextOffset": following if following < size else None}
 
 
-def _matches(data: bytes, pattern: Any, reading: Reading, room: int) -> Json:
+def _matches(data: bytes, reading: Reading, room: int) -> Json:
+    pattern = _compile(reading)
     matches: list[Json] = []
     offset, position = reading.offset, 0
     deadline = time.thread_time() + _MAX_SEARCH_SECONDS

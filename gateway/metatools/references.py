@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from gateway.metatools.results import Result
+from gateway.metatools.results import Result, parsed
 from gateway.metatools.select import SelectError, Selector, how_to_choose
 from gateway.protocol.codec import Json, MalformedJson, deeper_than, encode
 from gateway.protocol.messages import MAX_DEPTH
@@ -88,7 +88,7 @@ def resolve(arguments: Json, references: list[Json], results: Mapping[Source, Re
         if type(value) is not str and deeper_than(MAX_DEPTH, text):
             raise BadReference(source, f"is nested more than {MAX_DEPTH} deep")
         values[id(reference)] = value
-    return _replaced(arguments, values)
+    return parsed(_replaced(arguments, values))
 
 
 def _whole(source: Source, result: Result, as_object: bool) -> Any:

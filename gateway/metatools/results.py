@@ -85,6 +85,10 @@ class Result:
     def unreadable(name: str, cause: Exception) -> "Result":
         return Result.error(name, f"Tool [{name}] ran, but its answer cannot be read: {cause}.")
 
+    def size(self) -> int:
+        """No more than the bytes of its entry, and close to them if it is large."""
+        return len(self.structured or b"") + sum(map(_payload_size, self.blocks))
+
     def data(self) -> Data:
         if self.structured is None:
             return _data_in(self.blocks)
@@ -111,12 +115,6 @@ class Result:
     def all_text(self) -> str:
         """The text blocks with the gateway's notices, which is how an error is read."""
         return "\n".join(block["text"] for block in self.blocks if is_text(block))
-
-    def is_small(self) -> bool:
-        """Whether reading its data is too quick to be worth a thread."""
-        if len(self.blocks) > 1 or not all(map(is_text, self.blocks)):
-            return False
-        return len(self.structured or b"") + len(self.all_text()) < 2**16
 
     def notes(self) -> list[Any]:
         """What stays beside a selection: the gateway's notices, and short text that is not the data."""
@@ -160,6 +158,12 @@ class Result:
         return bool(
             self.structured and is_text(block) and len(block) > 2 and has_mirror([block], self.structured)
         )
+
+
+def large_result(name: str, fields: Json) -> Result:
+    """``Result.of`` for a worker, which owns the fields and so can free the content's bytes early."""
+    fields["content"] = value_of(fields.get("content"))
+    return Result.of(name, fields)
 
 
 def is_wrapper(key: str, holds_string: bool) -> bool:
@@ -257,6 +261,15 @@ def _is_remark(block: Any) -> bool:
         return _is_notice(block)
     text = block["text"].strip()
     return len(text) <= _MAX_REMARK_LENGTH and "\n" not in text and not _as_json(text)
+
+
+def _payload_size(block: Any) -> int:
+    if type(block) is dict:
+        holder = block["resource"] if type(block.get("resource")) is dict else block
+        for key in ("text", "data", "blob"):
+            if type(payload := holder.get(key)) is str:
+                return len(payload) + len('{"text":""}')
+    return len(encode(block))
 
 
 def _text_size(blocks: list[Any]) -> int:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from itertools import islice
@@ -13,6 +14,8 @@ from jmespath import functions, visitor
 from jmespath.exceptions import JMESPathError, JMESPathTypeError
 
 from gateway.metatools.results import Result, is_wrapper, parsed
+from gateway.metatools.rows import Rows, with_lazy_rows
+from gateway.protocol.account import LARGE
 from gateway.protocol.codec import Json, MalformedJson, encode, parse
 
 MAX_SELECT_LENGTH = 2048
@@ -43,6 +46,8 @@ class _Functions(functions.Functions):
         self._max_size = max_size
 
     def call_function(self, function_name: str, resolved_args: Any) -> Any:
+        if function_name == "length" and resolved_args and type(resolved_args[0]) is Rows:
+            return len(resolved_args[0])
         if function_name in _NUMERIC:
             resolved_args = [
                 [_rounded(item) for item in each] if type(each) is list else _rounded(each)
@@ -229,7 +234,22 @@ def _described(value: Any) -> str:
 
 def select_from(result: Result, expression: str) -> Result:
     """A result that holds one selection, and the notes that stood beside the data. Raises ``SelectError``."""
-    return Result(result.name, result.notes(), encode(Selector([result]).select(expression, result)))
+    selection = _select_row_by_row(result, expression) if result.size() > LARGE else None
+    if selection is None:
+        selection = Selector([result]).select(expression, result)
+    return Result(result.name, result.notes(), encode(selection))
+
+
+def _select_row_by_row(result: Result, expression: str) -> Any:
+    """None if the select needs all of the data at once, or if its failure needs explaining."""
+    tree, source = compile_select(expression), result.data().source
+    is_wrapped_text = isinstance(source, str) and result.structured is not None  # It has several readings.
+    if is_wrapped_text or (data := with_lazy_rows(tree, source)) is None:
+        return None
+    with suppress(JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError):
+        encode(selection := _Interpreter(len(source)).visit(tree, data))
+        return selection
+    return None
 
 
 def holds(expression: str, value: Json) -> bool:

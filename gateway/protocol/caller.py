@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from gateway.protocol.account import Account
 from gateway.protocol.codec import Json
 from gateway.protocol.messages import APPS, LOG, LOG_LEVELS, PROGRESS, RequestId, declares
 
@@ -55,6 +56,7 @@ class RequestContext:
     route: Mapping[str, str]
     headers: Mapping[str, str] | None = None  # None on a transport that has none.
     max_output_bytes: int | None = None
+    account: Account = Account()  # noqa: RUF009 (it has no state)
 
     def as_json(self) -> Json:
         """The caller as guards and the hook see them."""

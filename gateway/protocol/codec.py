@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from decimal import Decimal
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -12,8 +13,9 @@ from msgspec import Raw
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_STRING_OR_CONSTANT = re.compile(r'"(?:[^"\\]++|\\.)*+"?|-?Infinity|NaN', re.DOTALL)
-_ESCAPE = re.compile(r"\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)|\\.", re.IGNORECASE)
+# All that comes before the next constant outside a string, and that constant.
+_UP_TO_CONSTANT = re.compile(rb'((?:"(?:[^"\\]++|\\.)*+"?|[^"NI-]++|-(?!I))*+)(-?Infinity|NaN)?', re.DOTALL)
+_ESCAPE = re.compile(rb"\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)|\\\\", re.IGNORECASE)
 _MENDABLE = re.compile(rb"NaN|Infinity|\\u[dD][89a-fA-F]")
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[{]}"')
@@ -83,16 +85,15 @@ def decode_leniently(data: bytes, using: msgspec.json.Decoder[T], *, nan_as_null
     except MalformedJson:
         if not _MENDABLE.search(data):
             raise
-        return decode(_repair(data.decode(), nan_as_null), using)
+        return decode(_repair(data, nan_as_null), using)
 
 
-def _repair(text: str, nan_as_null: bool) -> bytes:
-    def mend(token: re.Match[str]) -> str:
-        if token[0].startswith('"'):
-            return _ESCAPE.sub(lambda escape: "\ufffd" if escape[1] else escape[0], token[0])
-        return "null" if nan_as_null else token[0]
-
-    return _STRING_OR_CONSTANT.sub(mend, text).encode()
+def _repair(data: bytes, nan_as_null: bool) -> bytes:
+    if b"\\ud" in data or b"\\uD" in data:
+        data = _ESCAPE.sub(lambda escape: "\ufffd".encode() if escape[1] else escape[0], data)
+    if nan_as_null:
+        data = _UP_TO_CONSTANT.sub(lambda found: found[1] + b"null" if found[2] else found[0], data)
+    return data
 
 
 def compact(value: Any) -> bytes:
@@ -120,6 +121,30 @@ def deeper_than(limit: int, data: bytes) -> bool:
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_DEPTH_STEPS, _NOT_STRUCTURE)
     steps = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     return max(accumulate(memoryview(steps).cast("b")), default=0) > limit
+
+
+def decoded(fields: Json) -> Json:
+    return {key: value_of(value) for key, value in fields.items()}
+
+
+def encoded_size(fields: Json) -> int:
+    """The bytes of an object's undecoded values, which is nearly all of an upstream's result."""
+    size = 0
+    for value in fields.values():
+        if type(value) is Raw:
+            size += len(value)
+    return size
+
+
+def encode_in_pieces(value: Any, depth: int = 2) -> Iterator[memoryview]:
+    """A message's JSON, without a copy of the undecoded values that are at most ``depth`` objects deep."""
+    if type(value) is dict and value and depth:
+        for index, (key, each) in enumerate(value.items()):
+            yield memoryview(b"%b%b:" % (b"," if index else b"{", encode(key)))
+            yield from encode_in_pieces(each, depth - 1)
+        yield memoryview(b"}")
+    else:
+        yield memoryview(value if type(value) is Raw else encode(value))
 
 
 def one_line(message: Json | list[Json]) -> bytes:

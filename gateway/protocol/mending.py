@@ -12,8 +12,17 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from msgspec.json import Decoder
 
-from gateway.protocol.codec import FIELDS, Json, MalformedJson, decode, encode, value_of
-from gateway.protocol.messages import text_block
+from gateway.protocol.codec import (
+    FIELDS,
+    Json,
+    MalformedJson,
+    decode,
+    decode_leniently,
+    deeper_than,
+    encode,
+    value_of,
+)
+from gateway.protocol.messages import MAX_DEPTH, MESSAGE, Message, text_block
 
 
 class _Annotations(Struct, rename="camel"):
@@ -108,6 +117,21 @@ def mend_item(fields: Json) -> Json:
         typed = [_without_mistyped(each, {**_COMMON, "required": _BOOLEAN}) for each in named]
         _replace(mended, "arguments", arguments, typed)
     return mended
+
+
+class MendedResult(dict[str, Raw]):
+    """A result that was mended when it was read."""
+
+
+def read_reply(method: str, data: bytes) -> Message:
+    """Read and mend an upstream's reply in one step, which suits a worker. Raises ``MalformedJson``."""
+    reply = decode_leniently(data, MESSAGE, nan_as_null=True)
+    if reply.result is None and deeper_than(MAX_DEPTH, data):
+        raise MalformedJson("JSON is nested too deeply")
+    if reply.result is not None and method in _PARTS:
+        mend_result(method, reply.result)
+        reply.result = MendedResult(reply.result)
+    return reply
 
 
 def mend_result(method: str, result: Json) -> None:

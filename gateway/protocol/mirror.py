@@ -87,7 +87,7 @@ def _comparable(text: str | bytes) -> Any:
         return json.loads(
             text, object_pairs_hook=_distinct, parse_int=_number, parse_float=_number, parse_constant=_reject
         )
-    except (ValueError, ArithmeticError, RecursionError):
+    except (ValueError, ArithmeticError, RecursionError, MemoryError):
         return _NOT_JSON
 
 

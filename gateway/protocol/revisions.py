@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
-from gateway.protocol.codec import Json, compact, encode, value_of
+from gateway.protocol.codec import FIELDS, Json, compact, decode, encode, value_of
 from gateway.protocol.errors import BadRequest, RpcError
 from gateway.protocol.messages import IDENTIFICATION, SERVER_INFO_KEY, list_in, object_in, text_block
 from gateway.protocol.mirror import has_mirror
@@ -101,6 +101,17 @@ def adapt_result(method: str, result: Json, version: str) -> Json:
             if isinstance(message, dict):
                 message["content"] = _older_block(message.get("content"), version)
     return result
+
+
+def needs_rewriting(result: Json, version: str) -> bool:
+    """Whether ``adapt_result`` would have to read a result's content, and not only relabel it."""
+    structured = result.get("structuredContent", b"{")
+    return version < WITH_STRUCTURE or (version != MODERN and memoryview(structured)[0] != ord("{"))
+
+
+def adapt_large_result(method: str, result: Json, version: str) -> Json:
+    """For a worker, which hands the values back undecoded."""
+    return decode(encode(adapt_result(method, result, version)), FIELDS)
 
 
 def _adapt_structured(result: Json, version: str) -> None:

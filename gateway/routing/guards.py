@@ -14,7 +14,6 @@ from gateway.protocol.errors import Refused, StoreError
 from gateway.protocol.messages import object_in
 from gateway.routing.call import Call, Step, Target, Wait
 from gateway.routing.confirm import ask_to_confirm
-from gateway.tasks import in_callers_thread
 
 # Conditions over more than this are evaluated in a thread, so that they hold up no other caller.
 _INLINE_BYTES = 16_384
@@ -75,7 +74,7 @@ class Guards(Step):
         evaluate = partial(_matching, guards_of(target.view.config, target.tool), facts, target.label)
         small = len(encode(call.arguments)) <= _INLINE_BYTES
         try:
-            matched = evaluate() if small else await in_callers_thread(evaluate)
+            matched = evaluate() if small else await call.caller.context.account.in_thread(evaluate)
         except _Failed as failed:
             call.audit["guard"] = failed.index
             raise Refused(str(failed), reason="guard_error") from None

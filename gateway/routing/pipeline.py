@@ -69,6 +69,7 @@ class Pipeline:
             connect,
             fixed.DropFixedArguments(),
             steps.Arguments(),
+            steps.DecodeArguments(),
             guards.CheckGuardedArguments(),
             fixed.AddFixedArguments(),
             hook.HookBefore(webhooks),

@@ -55,7 +55,7 @@ class ResourceLinks:
     async def _remember(self, context: RequestContext, upstream: str, uri: str) -> bool:
         with suppress(StoreError):
             if await self._store.get(key := _key(context, uri)) in (None, upstream.encode()):
-                await self._store.put(key, upstream.encode(), REMEMBERED_SECONDS)
+                await self._store.put(key, upstream.encode(), REMEMBERED_SECONDS, context.identity.id)
                 return True
         return False
 

@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING
 from gateway.access.limits import Limiter
 from gateway.config.fields import Limits as LimitSettings
 from gateway.metatools.arguments import checked, schema_hint
-from gateway.protocol.errors import RpcError
+from gateway.protocol.account import COUNTED, DECODED_GROWTH
+from gateway.protocol.codec import decoded, encoded_size
+from gateway.protocol.errors import Refused, RpcError
 from gateway.protocol.headers import check_param_headers
 from gateway.protocol.messages import NOTICE_KEY, list_in, text_block
 from gateway.routing.call import PROMPT, TOOL, Call, Step, Target, Wait
+from gateway.routing.guards import guards_of
 from gateway.routing.resources import ResourceLinks
 
 if TYPE_CHECKING:
@@ -31,7 +34,11 @@ class Arguments(Step):
         if call.fill_arguments:
             return partial(self._fill, call)
         if tool and call.via != "direct":
-            call.params["arguments"] = checked(tool, call.params["arguments"])
+            account, given = caller.context.account, call.params["arguments"]
+            is_long = account.size > DECODED_GROWTH * COUNTED
+            call.params["arguments"] = (
+                await account.in_thread(checked, tool, given) if is_long else checked(tool, given)
+            )
         elif tool and caller.modern and caller.context.headers is not None:
             check_param_headers(caller.context.headers, tool.marks, call.params.get("arguments"))
         return None
@@ -53,6 +60,25 @@ class Arguments(Step):
     async def _fill(self, call: Call) -> None:
         assert call.fill_arguments
         call.params["arguments"], call.fill_arguments = await call.fill_arguments(), None
+
+
+class DecodeArguments(Step):
+    """Decodes the arguments that a large request left encoded, if anything but the upstream reads them."""
+
+    def applies(self, call: Call, target: Target) -> bool:
+        config, tool = target.view.config, target.tool
+        return bool(
+            tool and (tool.marks or guards_of(config, tool) or config.upstreams[target.upstream].openapi)
+        )
+
+    async def run(self, call: Call, target: Target) -> None:
+        account, arguments = call.caller.context.account, call.params.get("arguments")
+        if type(arguments) is dict and (size := encoded_size(arguments)):
+            try:
+                await account.take(DECODED_GROWTH * size)
+                call.params["arguments"] = await account.run(size, decoded, arguments)
+            except MemoryError as error:
+                raise Refused(f"Tool [{target.label}] was not run: to read its arguments, {error}.") from None
 
 
 class Limits(Step):

@@ -9,7 +9,7 @@ import structlog
 
 from gateway.protocol import errors, messages
 from gateway.protocol.caller import Caller, LongWork, RequestContext
-from gateway.protocol.codec import Json, MalformedJson, value_of
+from gateway.protocol.codec import Json, MalformedJson, decoded
 from gateway.protocol.errors import BadRequest, Refused, RpcError
 from gateway.protocol.messages import TASKS, Message, RequestId, declares, notification
 from gateway.protocol.questions import adapt_question, check_askable, is_answer
@@ -33,6 +33,8 @@ def as_rpc_error(error: BaseException, method: object) -> RpcError:
         return error
     if isinstance(error, StoreError):
         return RpcError(errors.INTERNAL_ERROR, str(error))
+    if isinstance(error, MemoryError):
+        return errors.OutcomeUnknown(f"The request may have run, but it could not be finished: {error}.")
     if isinstance(error, MalformedJson):  # An upstream's values are decoded only when they are needed.
         return errors.OutcomeUnknown(f"The server answered, but its answer cannot be read: {error}.")
     log.error("request.failed", method=str(method)[:100], exc_info=error)
@@ -191,7 +193,7 @@ class LegacyQuestions:
         return dict(answer)
 
     async def answer(self, identity: str, session: str | None, message: Message) -> None:
-        result = {key: value_of(value) for key, value in (message.result or {}).items()}
+        result = decoded(message.result or {})
         reply = {"key": [identity, session, message.id], "result": result, "error": message.error}
         if (owner := self._bus.owner_of(message.id)) == self._bus.name:
             self._deliver(reply)

@@ -1,12 +1,16 @@
 """From a client's message to its response, in the same way for every front."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gateway.capacity.budget import Budget
+from gateway.capacity.shares import is_fair
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
-from gateway.protocol.caller import RequestContext
+from gateway.protocol.account import LARGE
+from gateway.protocol.caller import ANYONE, RequestContext
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import BadRequest, RpcError
 from gateway.protocol.messages import Message, RequestId, meta_of, without_client_meta
@@ -17,9 +21,11 @@ from gateway.protocol.revisions import (
     MODERN,
     WITH_ARRAYS,
     adapt_error,
+    adapt_large_result,
     adapt_result,
     is_modern,
     modern_terms,
+    needs_rewriting,
 )
 from gateway.routing.router import Router
 from gateway.routing.runtime import Current
@@ -30,6 +36,8 @@ from gateway.server.methods import LISTEN, EraMethods
 from gateway.server.sessions import Sessions
 from gateway.store import Store
 from gateway.store.bus import EVERYONE
+
+MAX_RETRY_SECONDS = 60
 
 _ASKABLE = frozenset(CAPABILITY_OF.values())
 _MODERN_STATUS = {errors.HEADER_MISMATCH: 400, errors.MISSING_CAPABILITY: 400, errors.METHOD_NOT_FOUND: 404}
@@ -53,13 +61,16 @@ class Dispatcher:
     what cancels a request, stops a revoked caller and drains.
     """
 
-    def __init__(self, current: Current, router: Router, listeners: Listeners, store: Store) -> None:
-        self._current, self._router = current, router
+    def __init__(
+        self, current: Current, router: Router, listeners: Listeners, store: Store, budget: Budget
+    ) -> None:
+        self._current, self._router, self._budget = current, router, budget
         self._bus = bus = store.bus
         self.jobs = Jobs(current, bus)
         self._sessions = Sessions(listeners, store)
         self._methods = EraMethods(router, listeners, self._sessions)
         self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
+        self._open_by_caller: defaultdict[str, int] = defaultdict(int)
         self.draining = self._closed = False
         self._by_request_id: dict[tuple[object, ...], list[ClientCaller]] = {}
         self._cancellations = bus.topic("cancel", lambda body: self._cancel(tuple(body["key"])))
@@ -101,7 +112,11 @@ class Dispatcher:
             result = await self._run(caller, method, without_client_meta(params, meta))
             if result is None:
                 return Answer(None)
-            return Answer(messages.response(message.id, adapt_result(method, result, caller.version)))
+            if (size := context.account.size) > LARGE and needs_rewriting(result, caller.version):
+                result = await context.account.run(size, adapt_large_result, method, result, caller.version)
+            else:
+                result = adapt_result(method, result, caller.version)
+            return Answer(messages.response(message.id, result))
         except Exception as error:  # noqa: BLE001 (an unexpected one is logged)
             failure = as_rpc_error(error, method)
         status = _MODERN_STATUS.get(failure.code, 200) if version == MODERN else 200
@@ -163,16 +178,37 @@ class Dispatcher:
                     del self._by_request_id[key]
 
     def _open(self, caller: ClientCaller, *, is_stream: bool) -> None:
-        if len(self.open) >= (limit := self._current.runtime.config.server.max_requests):
-            message = f"The gateway has {limit} requests open (`server.max_requests`). Retry in 1 s."
-            raise BadRequest(message, errors.LIMIT_REACHED, {"retryAfter": 1}, status=503)
+        owner, limit = caller.context.identity.id, self._current.runtime.config.server.max_requests
+        if 2 * len(self.open) >= limit:  # Until half are taken, everyone is within their share.
+            self._check_share(caller, limit)
+        self._open_by_caller[owner] += 1
         self.open[caller] = is_stream
         caller.sink.add(caller)
         if self.draining and is_stream:
             caller.stop()
 
+    def _check_share(self, caller: ClientCaller, limit: int) -> None:
+        """Without auth all clients are one caller, who has nobody to leave room for."""
+        owner = caller.context.identity.id
+        held = 0 if owner == ANYONE.id else self._open_by_caller.get(owner, 0)
+        if is_fair(held, 1, limit - len(self.open)):
+            return
+        self._budget.activity.shortage("requests", "refused", owner)
+        # If even the newest request has been open for long, they are streams, and none is about to end.
+        seconds = min(int(caller.started - next(reversed(self.open)).started) + 1, MAX_RETRY_SECONDS)
+        who = (
+            f"You have {held} requests open, your share"
+            if held
+            else f"The gateway has {limit} requests open, all"
+        )
+        message = f"{who} of `server.max_requests`. Retry in {seconds} s."
+        raise BadRequest(message, errors.LIMIT_REACHED, {"retryAfter": seconds}, status=503)
+
     def _end(self, caller: ClientCaller, sink: Sink) -> None:
         del self.open[caller]
+        self._open_by_caller[owner := caller.context.identity.id] -= 1
+        if not self._open_by_caller[owner]:
+            del self._open_by_caller[owner]
         sink.remove(caller)
         caller.request_ended()
 

@@ -3,24 +3,27 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 
 from aiohttp import web
 
 from gateway.access.admission import METADATA_PATH, preflight_headers
+from gateway.capacity.budget import STALLED_SECONDS, Budget, BudgetAccount
 from gateway.config.endpoint import MIN_OUTPUT_BYTES
 from gateway.network import read_body
 from gateway.protocol import errors
 from gateway.protocol import headers as mcp
+from gateway.protocol.account import COUNTED, DECODED_GROWTH, LARGE, Account, Given
 from gateway.protocol.caller import ANYONE, RequestContext
-from gateway.protocol.codec import Json, encode, one_line
-from gateway.protocol.errors import BadRequest, Forbidden, IssuerUnavailable, Unauthorized
-from gateway.protocol.framing import KEEP_ALIVE, sse_event
-from gateway.protocol.messages import IDENTIFICATION, error_response, read_messages
+from gateway.protocol.codec import Json, encode, encode_in_pieces, one_line
+from gateway.protocol.errors import BadRequest, Forbidden, IssuerUnavailable, LimitReached, Unauthorized
+from gateway.protocol.framing import EVENT_END, EVENT_START, KEEP_ALIVE, sse_event
+from gateway.protocol.messages import IDENTIFICATION, Message, error_response, read_messages
 from gateway.protocol.revisions import is_modern
 from gateway.routing.runtime import Current, Runtime
 from gateway.server.caller import MAX_UNSENT_BYTES, Sink
 from gateway.server.dispatcher import Answer, Dispatcher
-from gateway.telemetry.activity import Activity
+from gateway.server.large_requests import read_large_messages
 
 Page = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
@@ -28,6 +31,8 @@ SIGN_IN = "/sign-in"  # The key of the page that serves every sign-in path. No p
 BODY_TIMEOUT = 120
 STREAM_AFTER = 4.9
 KEEP_ALIVE_INTERVAL = 15.0
+# The kernel takes this much of an answer at once. A longer one is written as its client reads it.
+SLICE_BYTES = 2**17
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -46,11 +51,16 @@ def _problem(status: int, message: str, headers: dict[str, str]) -> web.Response
     )
 
 
+def _retry_after(data: Json | None) -> dict[str, str]:
+    return {"Retry-After": str((data or {}).get("retryAfter", 1))}
+
+
 class HttpReply(Sink):
     """The reply to one HTTP request. It turns into a stream at its first message, or after a few seconds."""
 
-    def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
+    def __init__(self, request: web.BaseRequest, headers: dict[str, str], account: Account) -> None:
         super().__init__()
+        self._account = account
         self.session = request.headers.get(mcp.SESSION)
         self._request, self._headers, self.closed = request, headers, request.transport is None
         self._writer: asyncio.Task[web.StreamResponse] | None = None
@@ -61,13 +71,21 @@ class HttpReply(Sink):
 
     def send(self, message: Json) -> None:
         self.start_stream()
-        if not self.closed and (len(self._unsent) < MAX_UNSENT_BYTES or "id" in message):
-            self._unsent += sse_event(one_line(message))
-            self._has_data.set()
+        if self.closed or (len(self._unsent) >= MAX_UNSENT_BYTES and "id" not in message):
+            return
+        event = sse_event(one_line(message))
+        if len(self._unsent) + len(event) > COUNTED and "id" not in message:
+            if not self._account.try_take(len(event)):
+                return
+            self._counted += len(event)
+        self._unsent += event
+        self._has_data.set()
 
     def start_stream(self) -> None:
         if self._writer is None and not self.closed:
             self._unsent, self._has_data, self._last = bytearray(), asyncio.Event(), False
+            self._counted = 0  # How much of what is unsent the account holds.
+            self._large_answer: list[memoryview] = []
             self._writer = asyncio.create_task(self._write())
 
     async def _write(self) -> web.StreamResponse:
@@ -82,11 +100,62 @@ class HttpReply(Sink):
                         await self._has_data.wait()
                 if not self._last:
                     self._has_data.clear()
-                    data, self._unsent = self._unsent, bytearray()
-                    await response.write(data or KEEP_ALIVE)
+                    data, counted, self._unsent, self._counted = self._unsent, self._counted, bytearray(), 0
+                    if counted:
+                        await self._write_slices(response, [memoryview(data)])
+                        self._account.give_back(counted)
+                    else:
+                        await response.write(data or KEEP_ALIVE)
+            if self._large_answer:
+                await self._write_slices(response, [memoryview(self._unsent + EVENT_START)])
+                await self._write_slices(response, self._large_answer, as_one_line=True)
+                self._unsent = bytearray(EVENT_END)
             await response.write_eof(bytes(self._unsent))
         except ConnectionError:
             self.close()
+        return response
+
+    async def _write_slices(
+        self, response: web.StreamResponse, pieces: list[memoryview], *, as_one_line: bool = False
+    ) -> None:
+        """Write at the client's pace, and let the event loop serve others between the slices."""
+        try:
+            for piece in pieces:
+                for start in range(0, len(piece), SLICE_BYTES):
+                    self._watch_for_stall()
+                    data = bytes(piece[start : start + SLICE_BYTES])
+                    await response.write(data.translate(None, b"\r\n") if as_one_line else data)
+                    await self._account.pace()
+        finally:
+            self._timer.cancel()
+
+    def _watch_for_stall(self) -> None:
+        self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(STALLED_SECONDS, self._stalled)
+
+    def _stalled(self) -> None:
+        if (transport := self._request.transport) and self._account.gives_way():
+            transport.abort()
+        else:
+            self._watch_for_stall()
+
+    def _encode(self, message: Json | list[Json]) -> bytes | list[memoryview]:
+        """A large answer comes in pieces, and counts towards the budget until its client has read it."""
+        if self._account.size > LARGE:
+            pieces = list(encode_in_pieces(message))
+        elif len(body := encode(message)) <= SLICE_BYTES:
+            return body
+        else:
+            pieces = [memoryview(body)]
+        self._account.add(max(sum(map(len, pieces)) - self._account.size, 0))
+        return pieces
+
+    async def _write_large(self, pieces: list[memoryview], status: int) -> web.StreamResponse:
+        response = web.StreamResponse(status=status, headers=self._headers)
+        response.content_type, response.content_length = "application/json", sum(map(len, pieces))
+        with suppress(ConnectionError):
+            await response.prepare(self._request)
+            await self._write_slices(response, pieces)
         return response
 
     async def finish(self, answer: Answer) -> web.StreamResponse:
@@ -97,11 +166,20 @@ class HttpReply(Sink):
         if self._writer is None:
             if answer.message is None:
                 return web.Response(status=answer.status, headers=self._headers)
-            if answer.status == 503:
-                self._headers["Retry-After"] = "1"
-            return json_response(answer.message, answer.status, self._headers)
-        for message in answer.message if isinstance(answer.message, list) else filter(None, [answer.message]):
-            self._unsent += sse_event(one_line(message))
+            if answer.status == 503 and isinstance(answer.message, dict):
+                self._headers |= _retry_after(answer.message["error"].get("data"))
+            if isinstance(body := self._encode(answer.message), list):
+                return await self._write_large(body, answer.status)
+            return web.Response(
+                body=body, status=answer.status, headers=self._headers, content_type="application/json"
+            )
+        if isinstance(answer.message, dict) and isinstance(body := self._encode(answer.message), list):
+            self._large_answer = body
+        else:
+            for message in (
+                answer.message if isinstance(answer.message, list) else filter(None, [answer.message])
+            ):
+                self._unsent += sse_event(one_line(message))
         self._last = True
         self._has_data.set()
         return await self._writer
@@ -120,14 +198,17 @@ class HttpFront:
     """
 
     def __init__(
-        self, current: Current, dispatcher: Dispatcher, activity: Activity, pages: Mapping[str, Page]
+        self, current: Current, dispatcher: Dispatcher, budget: Budget, pages: Mapping[str, Page]
     ) -> None:
-        self._current, self._dispatcher, self._activity = current, dispatcher, activity
+        self._current, self._dispatcher, self._budget = current, dispatcher, budget
+        self._activity = budget.activity
         self._pages = {"metrics": self._metrics, ".well-known": self._metadata, **pages}
-        self._replies: dict[object, HttpReply] = {}
+        self.replies: dict[object, HttpReply] = {}  # By connection, until each has been written.
+        self.last_caller: dict[object, str] = {}  # By connection, once a caller is known on it.
 
     def connection_lost(self, connection: object) -> None:
-        if reply := self._replies.get(connection):
+        self.last_caller.pop(connection, None)
+        if reply := self.replies.get(connection):
             reply.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -145,13 +226,23 @@ class HttpFront:
                 response = await page(request)
                 response.headers.update(headers)
                 return response
-            return await self._serve(request, runtime, await _context(request, runtime, path), headers)
+            context = await _context(request, runtime, path)
+            if request.transport:
+                self.last_caller[request.protocol] = context.identity.id
+            account = context.account = BudgetAccount(self._budget, context.identity.id)
+            try:
+                return await self._serve(request, runtime, context, headers)
+            finally:
+                if account.size and not account.kept:
+                    account.clear()
         except (Unauthorized, Forbidden) as error:
             status = 401 if isinstance(error, Unauthorized) else 403
             challenge = runtime.admission.challenge(path, request.rel_url.raw_query_string, error)
             return _problem(status, str(error), headers | challenge)
         except IssuerUnavailable as error:
             return _problem(503, str(error), {**headers, "Retry-After": "5"})
+        except LimitReached as error:
+            return json_response(error_response(None, error.body()), 503, headers | _retry_after(error.data))
         except BadRequest as error:
             allowed = {"Allow": "POST"} if error.status == 405 else {}
             return json_response(error_response(None, error.body()), error.status, headers | allowed)
@@ -161,12 +252,12 @@ class HttpFront:
     ) -> web.StreamResponse:
         received = None
         if request.method == "POST":
-            received = read_messages(await _body(request, runtime.config.server.max_request_bytes))
+            received = await _messages(request, runtime.config.server.max_request_bytes, context.account)
         if runtime is not self._current.runtime and not self._current.runtime.gatekeeper.renew(context):
             raise Unauthorized("Access was withdrawn while the request was arriving.")
         if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
             headers["Connection"] = "close"
-        reply = self._replies[request.protocol] = HttpReply(request, headers)
+        reply = self.replies[request.protocol] = HttpReply(request, headers, context.account)
         try:
             if received is None:
                 answer = await self._serve_session(request, context, reply)
@@ -181,7 +272,7 @@ class HttpFront:
             reply.abandon()
             raise
         finally:
-            del self._replies[request.protocol]
+            del self.replies[request.protocol]
 
     async def _serve_session(
         self, request: web.BaseRequest, context: RequestContext, reply: HttpReply
@@ -211,6 +302,8 @@ class HttpFront:
         if not (identity.admin or identity.metrics_only):
             raise Forbidden("The metrics need an admin key, or a key with `metrics: true`.")
         self._activity.open_requests.set(len(self._dispatcher.open))
+        self._activity.held_bytes.labels("data").set(self._budget.data.used)
+        self._activity.held_bytes.labels("workers").set(self._budget.work.used)
         return web.Response(
             body=self._activity.exposition(),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
@@ -251,17 +344,45 @@ async def _context(request: web.BaseRequest, runtime: Runtime, path: str) -> Req
     return context
 
 
-async def _body(request: web.BaseRequest, limit: int) -> bytes:
+async def _messages(request: web.BaseRequest, limit: int, account: Account) -> Message | list[Message]:
+    body = await _body(request, limit, account)
+    if (size := len(body)) <= LARGE:
+        return read_messages(body)
+    given = Given(body, size)
+    del body
+    try:
+        received, decoded_bytes = await account.run(size, read_large_messages, given)
+    except MemoryError as error:
+        raise BadRequest(f"The request cannot be read: {error}.", status=413) from None
+    account.give_back(max(account.size - _memory_for(size), 0))
+    account.add(decoded_bytes)
+    return received
+
+
+def _memory_for(length: int) -> int:
+    """A request's bytes, its values and the message that takes them upstream are in memory together."""
+    return length * (DECODED_GROWTH if length <= LARGE else 3)
+
+
+async def _make_room(account: Account, limit: int) -> None:
+    if not account.size:  # The body has turned out to be large, and no header gave its length.
+        await account.take(_memory_for(limit))
+    await account.pace()
+
+
+async def _body(request: web.BaseRequest, limit: int, account: Account) -> bytes:
     if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
         raise BadRequest("Send `Content-Type: application/json`.", status=415)
     body = None
-    if (request.content_length or 0) <= limit:
+    if (length := request.content_length or 0) <= limit:
+        if length > COUNTED:
+            await account.take(_memory_for(length))
         arrived = request.content.is_eof()
         if not arrived and request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
             async with nullcontext() if arrived else asyncio.timeout(BODY_TIMEOUT):
-                body = await read_body(request.content, limit)
+                body = await read_body(request.content, limit, partial(_make_room, account, limit))
         except (OSError, web.RequestPayloadError):
             raise BadRequest("The body did not arrive whole.", errors.PARSE_ERROR) from None
     if body is None:

@@ -102,6 +102,10 @@ class Job(Sink):
             if waiter in self._waiters:
                 self._waiters.remove(waiter)
 
+    def outlive_request(self) -> None:
+        """Take over the request's account, since the work still holds the arguments and the results."""
+        self.caller.context.account.keep()
+
     def allow_detaching(self, long: LongWork) -> None:
         self._long = long
         self._restart_timer()
@@ -129,6 +133,7 @@ class Job(Sink):
         """Return the answer to the request that has waited until now."""
         assert self._long
         self.id = job_id
+        self.outlive_request()
         self.stop_timer()
         self.caller.redirect(self, job_id, None)
         return self._long.unfinished(job_id, cancelled=False)
@@ -310,6 +315,7 @@ class Jobs:
     def _park(self, job: Job) -> Json:
         handle, timeout = self._bus.new_id(), self._current.runtime.config.questions.timeout
         self._parked[handle] = job, asyncio.get_running_loop().call_later(timeout, self._expire, handle)
+        job.outlive_request()
         job.caller.redirect(Sink(), job.caller.progress_token, job.caller.log_level)
         return {"resultType": "input_required", "inputRequests": job.input_requests(), "requestState": handle}
 
@@ -350,6 +356,8 @@ class Jobs:
     def _end(self, job: Job) -> None:
         job.task.cancel()
         self.detached.pop(job.id, None)
+        if (account := job.caller.context.account).kept:
+            account.clear()
         if job in self._counted:
             self._counted.remove(job)
             self._held -= Counter([job.caller.context.identity.id])

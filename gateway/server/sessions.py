@@ -112,7 +112,7 @@ class Sessions:
             raise InvalidParams("This needs a session; send the Mcp-Session-Id that `initialize` gave.")
         async with self._store.lock(key := _key(context, session)):
             yield (record := decode(await self._store.get(key) or b"{}", _RECORD))
-            await self._store.put(key, encode(record), KEPT_SECONDS)
+            await self._store.put(key, encode(record), KEPT_SECONDS, context.identity.id)
         self._changes.post(EVERYONE, {"key": key})
         await self._apply(key)
 

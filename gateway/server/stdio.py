@@ -4,7 +4,9 @@ import asyncio
 import os
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
+from gateway.capacity.budget import Budget, BudgetAccount
 from gateway.protocol.caller import RequestContext
 from gateway.protocol.codec import Json, one_line
 from gateway.protocol.errors import BadRequest, Refused
@@ -23,10 +25,12 @@ from gateway.telemetry.logs import ThreadedWriter
 class StdioFront(Sink):
     """Reads one client's messages from standard input, and writes all of its answers to standard output."""
 
-    def __init__(self, current: Current, dispatcher: Dispatcher, context: RequestContext) -> None:
+    def __init__(
+        self, current: Current, dispatcher: Dispatcher, budget: Budget, context: RequestContext
+    ) -> None:
         super().__init__()
         self.session = new_session(WITH_ARRAYS, {})  # Until ``initialize``; a cancellation needs one.
-        self._tasks = Tasks()
+        self._tasks, self._budget = Tasks(), budget
         self._current, self._dispatcher, self._context = current, dispatcher, context
         self._limit, self._new_session = current.runtime.config.server.max_request_bytes, False
         self._stdout = ThreadedWriter(1)
@@ -67,6 +71,7 @@ class StdioFront(Sink):
                 self._tasks.spawn(self._serve(line))
 
     async def _serve(self, line: bytes) -> None:
+        account = BudgetAccount(self._budget, self._context.identity.id)
         try:
             if type(line) is Oversized:
                 message = f"The request is larger than `server.max_request_bytes` ({self._limit})."
@@ -74,12 +79,16 @@ class StdioFront(Sink):
             received = read_messages(line)
             if not self._current.runtime.gatekeeper.renew(self._context):
                 return self._turn_away(received if isinstance(received, list) else [received])
+            context = replace(self._context, account=account)
             if isinstance(received, list):
-                answer = await self._dispatcher.serve_array(received, self._context, self)
+                answer = await self._dispatcher.serve_array(received, context, self)
             else:
-                answer = await self._dispatcher.serve(received, self._context, self)
+                answer = await self._dispatcher.serve(received, context, self)
         except BadRequest as error:
             return self.send(error_response(None, error.body()))
+        finally:
+            if not account.kept:
+                account.clear()
         if answer.message is not None:
             self.send(answer.message)
         if isinstance(received, Message) and received.method == LISTEN and "result" in (answer.message or ()):

@@ -34,7 +34,8 @@ class Store(ABC):
     async def get(self, key: str) -> bytes | None: ...
 
     @abstractmethod
-    async def put(self, key: str, value: bytes, ttl: float | None) -> None: ...
+    async def put(self, key: str, value: bytes, ttl: float | None, owner: str = "") -> None:
+        """A value that a caller can make at will names its ``owner``, so that it pushes out no other's."""
 
     @abstractmethod
     def lock(self, key: str) -> AbstractAsyncContextManager[object]:

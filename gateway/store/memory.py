@@ -2,10 +2,11 @@
 
 import asyncio
 import heapq
+import io
 import math
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from gateway.store.base import Quota, Store
@@ -15,71 +16,89 @@ MAX_KEYS = 50_000
 SMALL_VALUE_BYTES = 256
 MAX_LARGE_BYTES = 16 * 2**20
 SWEEP_INTERVAL = 60.0
+_COPIED_AT_ONCE = 2**19  # A longer copy would hold up the event loop.
 
 
 @dataclass(frozen=True, slots=True)
 class _Blob:
-    """A large value, with its owner and the timer that removes it."""
+    """A large value, with the timer that removes it."""
 
-    owner: str
     data: bytes
     expiry: asyncio.TimerHandle
 
 
-@dataclass(slots=True)
-class _Queue:
-    """Holds some keys, oldest first, and their values' total size."""
+class _Holdings:
+    """Knows who owns some keys and how much each weighs, so that the heaviest owner can give way first."""
 
-    keys: OrderedDict[str, int] = field(default_factory=OrderedDict)
-    size: int = 0
+    def __init__(self) -> None:
+        self.total = 0
+        self.weights: dict[str, int] = {}  # By owner.
+        self._keys: dict[str, OrderedDict[str, int]] = {}  # Each owner's, the oldest first.
+        self._owners: dict[str, str] = {}
 
-    @property
-    def oldest(self) -> str:
-        return next(iter(self.keys))
+    def add(self, owner: str, key: str, weight: int) -> None:
+        self._owners[key] = owner
+        self._keys.setdefault(owner, OrderedDict())[key] = weight
+        self.weights[owner] = self.weights.get(owner, 0) + weight
+        self.total += weight
 
-    def add(self, key: str, size: int) -> None:
-        self.keys[key] = size
-        self.size += size
+    def touch(self, key: str) -> None:
+        if (owner := self._owners.get(key)) is not None:
+            self._keys[owner].move_to_end(key)
 
     def discard(self, key: str) -> None:
-        self.size -= self.keys.pop(key, 0)
+        if (owner := self._owners.pop(key, None)) is not None:
+            weight = self._keys[owner].pop(key)
+            self.weights[owner] -= weight
+            self.total -= weight
+            if not self._keys[owner]:
+                del self._keys[owner], self.weights[owner]
+
+    def oldest(self, owner: str) -> str:
+        return next(iter(self._keys[owner]))
+
+    def oldest_of_the_heaviest(self, spare: str) -> str:
+        heaviest = map(
+            self.oldest, heapq.nsmallest(2, self.weights, key=lambda owner: (-self.weights[owner], owner))
+        )
+        return next((key for key in heaviest if key != spare), spare)
 
 
 class MemoryStore(Store):
-    """Keeps everything in this process. When it is full, the least recently used values are dropped."""
+    """Keeps everything in this process. When it is full, whoever holds the most loses their oldest."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._values: OrderedDict[str, tuple[bytes, float]] = OrderedDict()
-        self._large = _Queue()
+        self._values: dict[str, tuple[bytes, float]] = {}
+        self._by_count, self._large = _Holdings(), _Holdings()
         self._next_sweep: asyncio.TimerHandle | None = None
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._blobs: dict[str, _Blob] = {}
-        self._blob_bytes = 0
-        self._queues: dict[str, _Queue] = {}
+        self._blob_bytes = _Holdings()
 
     async def get(self, key: str) -> bytes | None:
         found = self._values.get(key)
         if found is None or found[1] <= time.monotonic():
             return None
-        self._values.move_to_end(key)
-        if key in self._large.keys:
-            self._large.keys.move_to_end(key)
+        self._by_count.touch(key)
+        self._large.touch(key)
         return found[0]
 
-    async def put(self, key: str, value: bytes, ttl: float | None) -> None:
+    async def put(self, key: str, value: bytes, ttl: float | None, owner: str = "") -> None:
         self._forget(key)
         self._values[key] = (value, time.monotonic() + (math.inf if ttl is None else ttl))
+        self._by_count.add(owner, key, 1)
         if len(value) > SMALL_VALUE_BYTES:
-            self._large.add(key, len(value))
-            while self._large.size > MAX_LARGE_BYTES:
-                self._forget(self._large.oldest)
+            self._large.add(owner, key, len(value))
+            while self._large.total > MAX_LARGE_BYTES:
+                self._forget(self._large.oldest_of_the_heaviest(spare=key))
         if len(self._values) > MAX_KEYS:
-            self._forget(next(iter(self._values)))
+            self._forget(self._by_count.oldest_of_the_heaviest(spare=key))
         self._schedule_sweep()
 
     def _forget(self, key: str) -> None:
         self._values.pop(key, None)
+        self._by_count.discard(key)
         self._large.discard(key)
 
     def _schedule_sweep(self) -> None:
@@ -106,27 +125,23 @@ class MemoryStore(Store):
     async def save_blob(self, owner: str, key: str, blob: bytes, quota: Quota) -> None:
         quota.check(len(blob))
         expiry = asyncio.get_running_loop().call_later(quota.ttl, self._drop, key)
-        self._blobs[key] = _Blob(owner, blob, expiry)
-        own = self._queues.setdefault(owner, _Queue())
-        own.add(key, len(blob))
-        self._blob_bytes += len(blob)
-        while own.size > quota.owner_bytes:
-            self._drop(own.oldest)
-        if self._blob_bytes > quota.total_bytes:
-            self._evict_from_the_heaviest(quota.total_bytes, spare=key)
-
-    def _evict_from_the_heaviest(self, limit: int, spare: str) -> None:
-        heaviest = [(-queue.size, owner, queue) for owner, queue in self._queues.items()]
-        heapq.heapify(heaviest)
-        while self._blob_bytes > limit:
-            _, owner, queue = heapq.heappop(heaviest)
-            if queue.keys and queue.oldest != spare:
-                self._drop(queue.oldest)
-                heapq.heappush(heaviest, (-queue.size, owner, queue))
+        self._blobs[key] = _Blob(blob, expiry)
+        self._blob_bytes.add(owner, key, len(blob))
+        while self._blob_bytes.weights[owner] > quota.owner_bytes:
+            self._drop(self._blob_bytes.oldest(owner))
+        while self._blob_bytes.total > quota.total_bytes:
+            self._drop(self._blob_bytes.oldest_of_the_heaviest(spare=key))
 
     async def read_blob(self, key: str, start: int, end: int) -> bytes | None:
         blob = self._blobs.get(key)
-        return blob.data[start:end] if blob else None
+        if blob is None:
+            return None
+        wanted, copy = memoryview(blob.data)[start:end], io.BytesIO()
+        for offset in range(0, len(wanted), _COPIED_AT_ONCE):
+            if offset:
+                await asyncio.sleep(0)
+            copy.write(wanted[offset : offset + _COPIED_AT_ONCE])
+        return copy.getvalue()
 
     async def close(self) -> None:
         if self._next_sweep:
@@ -135,9 +150,5 @@ class MemoryStore(Store):
             self._drop(key)
 
     def _drop(self, key: str) -> None:
-        blob = self._blobs.pop(key)
-        blob.expiry.cancel()
-        self._blob_bytes -= len(blob.data)
-        self._queues[blob.owner].discard(key)
-        if not self._queues[blob.owner].keys:
-            del self._queues[blob.owner]
+        self._blobs.pop(key).expiry.cancel()
+        self._blob_bytes.discard(key)

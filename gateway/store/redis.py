@@ -167,7 +167,7 @@ class RedisStore(Store):
         value = await self._run(lambda: self._redis.get(PREFIX + key))
         return value if isinstance(value, bytes) else None
 
-    async def put(self, key: str, value: bytes, ttl: float | None) -> None:
+    async def put(self, key: str, value: bytes, ttl: float | None, owner: str = "") -> None:
         expiry = None if ttl is None else _milliseconds(ttl)
         await self._run(lambda: self._redis.set(PREFIX + key, value, px=expiry), len(value))
 

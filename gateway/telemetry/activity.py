@@ -1,6 +1,7 @@
 """What the gateway has been doing: one audit event a call, the metrics, and the console's recent calls."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from prometheus_client import (
 Outcome = Literal["ok", "tool_error", "protocol_error", "refused", "unavailable", "unknown", "cancelled"]
 
 RECENT_CALLS, RECENT_WEAK_SEARCHES = 200, 50
+SHORTAGE_LOG_INTERVAL = 10
 _NOT_FAILURES = ("ok", "cancelled")
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 
@@ -92,6 +94,11 @@ class Activity:
             registry=registry,
         )
         registry.register(auth_failures)
+        self.held_bytes = Gauge("toolway_held_bytes", "The memory budget in use", ["part"], registry=registry)
+        self._shortages = Counter(
+            "toolway_shortages", "Work that found no room", ["resource", "action"], registry=registry
+        )
+        self._shortage_logged_at: dict[tuple[str, str], float] = {}
         self.rebind_log()
 
     def rebind_log(self) -> None:
@@ -138,6 +145,14 @@ class Activity:
                 ms=ms,
                 **details,
             )
+
+    def shortage(self, resource: str, action: Literal["waited", "refused", "dropped"], caller: str) -> None:
+        """Note that a caller's share of something ran out. Each is counted, and a flood is logged in part."""
+        self._shortages.labels(resource, action).inc()
+        now, logged_at = time.monotonic(), self._shortage_logged_at.get((resource, action), -math.inf)
+        if now - logged_at >= SHORTAGE_LOG_INTERVAL:
+            self._shortage_logged_at[resource, action] = now
+            self._log.warning("capacity.short", resource=resource, action=action, caller=caller)
 
     def totals(self) -> dict[str, int]:
         """The counts since the start, over all upstreams."""

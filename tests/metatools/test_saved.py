@@ -191,7 +191,7 @@ def test_a_blob_of_the_first_release_still_opens(rig):
     index += b'{"start":3,"data_end":11,"end":16,"is_text":false}]'
     blob = b"%08d%b%b" % (len(index), index, b'a\nb{"n": 1}\nnote')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gateway.metatools.saved._pack", lambda results: blob)
+        patch.setattr("gateway.metatools.saved.pack", lambda results: blob)
         saved = rig.execute(reply(LOG), limit=256)["resultId"]
     assert rig.saved_text(saved) == '{"n": 1}\nnote'
     assert rig.value(read(saved, "n")) == 1

@@ -10,14 +10,13 @@ from msgspec import Raw
 from pydantic_monty import MontyCrashedError, MontyError
 
 from gateway.catalog.names import READ_RESULT
-from gateway.metatools.envelope import answer, first_that_fits, outlines, over_limit
+from gateway.metatools.envelope import answer, first_that_fits, over_limit
 from gateway.metatools.ledger import Ledger, Record
 from gateway.metatools.results import Result, is_media
 from gateway.metatools.scripts.source import InvalidScript
 from gateway.metatools.scripts.workers import MAX_CPU_SECONDS, MAX_MEMORY_BYTES
 from gateway.protocol.codec import Json, clip, compact, decode_leniently, decoder, encode
 from gateway.protocol.messages import text_block
-from gateway.tasks import in_callers_thread
 
 _RAW = decoder(Raw)
 _MAX_MESSAGE_BYTES = 2000
@@ -116,7 +115,9 @@ class Answers:
         """The answer of a script that ended with this JSON as its value."""
         records, printed = self._ledger.records, "".join(self._printed)
         is_small = len(text) < self._limit and not records
-        value, notes = self._shown(text) if is_small else await in_callers_thread(self._shown, text)
+        value, notes = (
+            self._shown(text) if is_small else await self._ledger.account.in_thread(self._shown, text)
+        )
         counts = {"calls": len(records)}
         if failed := sum(each.outcome != "ok" for each in records):
             counts["failedCalls"] = failed
@@ -137,13 +138,13 @@ class Answers:
             **{key: clip(text, self._limit // 4) for key, text in saved.items()},
         }
         body = self._with_error(body, "ScriptError", str(error), error.line)
-        _, notes = await in_callers_thread(self._shown, "null")
+        _, notes = await self._ledger.account.in_thread(self._shown, "null")
         last = next((each for each in reversed(records) if each.outcome == "ok"), None)
         printed = "".join(self._printed)
         choices: dict[str, Any] = {
             "ran": self._lists_of_calls() if records else [],
             "notRun": [self._never_started] * bool(self._never_started),
-            "outline": await in_callers_thread(outlines, last.result) if last else [],
+            "outline": await self._ledger.outlines(last.result) if last else [],
             "next": _AFTER_FAILURE if "resultId" in saved else [],
             "notes": [notes] * bool(notes),
             "printed": [printed[-length:] for length in (_MAX_PRINTED_ON_FAILURE, 200) if printed],
@@ -194,9 +195,7 @@ class Answers:
         saved = await self._ledger.save([Record(each) for each in results])
         body |= {key: clip(text, self._limit // 4) for key, text in saved.items()}
         if not value_fits:
-            body |= first_that_fits(
-                body, "outline", await in_callers_thread(outlines, results[-1]), self._limit
-            )
+            body |= first_that_fits(body, "outline", await self._ledger.outlines(results[-1]), self._limit)
         body |= first_that_fits(body, "next", _AFTER_OVERFLOW if "resultId" in saved else [], self._limit)
         starts = [
             f"{printed[:length]}..." if printed[length:] else printed

@@ -29,14 +29,15 @@ from gateway.metatools.scripts.answers import Answers, ScriptFailed, Started, ex
 from gateway.metatools.scripts.prelude import HOST_CALL, HOST_SAVED, MAX_JSON_CHARACTERS
 from gateway.metatools.scripts.source import NO_OUTSIDE, InvalidScript, Script, plain_text, prepare
 from gateway.metatools.scripts.workers import Workers
+from gateway.protocol.account import Account
 from gateway.protocol.codec import Json, MalformedJson, encode
 from gateway.protocol.errors import LimitReached, Refused, RpcError, StoreError
-from gateway.tasks import in_callers_thread
 
 MAX_PARALLEL_CALLS = 8
 _MAX_QUEUED_CHARACTERS = 4 * MAX_JSON_CHARACTERS  # Of the arguments of all calls that have not ended.
 _MAX_DATA_BYTES = 32 * 2**20  # Of one result, on its way into the sandbox.
-_SMALL, _SHORT_SCRIPT = 4096, 1024  # Up to these many characters, a thread would cost more than it saves.
+# Up to these many characters, a thread would cost more than it saves.
+_SMALL, _SHORT_SCRIPT, _SMALL_RESULT = 4096, 1024, 2**16
 _SPARE_PAUSES = 2000  # For sleeps; each call takes two more.
 
 
@@ -56,7 +57,7 @@ async def run_script(text: str, ledger: Ledger, workers: Workers) -> Json:
     text = plain_text(text)
     answers = Answers(text, ledger)
     try:
-        script = prepare(text) if len(text) < _SHORT_SCRIPT else await in_callers_thread(prepare, text)
+        script = prepare(text) if len(text) < _SHORT_SCRIPT else await ledger.account.in_thread(prepare, text)
         run = ScriptRun(script, ledger, answers)
         await run.check_tools()
         return await answers.returned(await run.run(workers))
@@ -65,7 +66,7 @@ async def run_script(text: str, ledger: Ledger, workers: Workers) -> Json:
         return answers.invalid(error)
     except ScriptFailed as error:
         return await answers.failed(error)
-    except (MalformedJson, RecursionError) as error:
+    except (MalformedJson, RecursionError, MemoryError) as error:
         return await answers.failed(ScriptFailed(f"The returned value cannot be read: {error}."))
 
 
@@ -118,9 +119,9 @@ class ScriptRun:
             await asyncio.gather(*self._running, return_exceptions=True)
 
     async def _interpret(self, workers: Workers) -> str:
-        identity, max_pauses = self._ledger.caller.context.identity, 2 * self._max_calls + _SPARE_PAUSES
+        context, max_pauses = self._ledger.caller.context, 2 * self._max_calls + _SPARE_PAUSES
         try:
-            async with workers.session(identity, max_pauses) as session:
+            async with workers.session(context, max_pauses) as session:
                 pause = await session.feed_start(self._script.code, print_callback=self._answers.print)
                 while not isinstance(pause, MontyComplete):
                     pause = await self._resume(pause)
@@ -128,7 +129,9 @@ class ScriptRun:
         except LimitReached as error:
             raise ScriptFailed(error.message) from None
         except MontyError as error:
-            raise ScriptFailed(explained(error), await in_callers_thread(self._line_of, error)) from None
+            raise ScriptFailed(
+                explained(error), await self._ledger.account.in_thread(self._line_of, error)
+            ) from None
 
     def _line_of(self, error: MontyError) -> int | None:
         frames = error.traceback() if isinstance(error, MontyRuntimeError | MontySyntaxError) else []
@@ -229,7 +232,7 @@ class ScriptRun:
     async def _call(self, request: _Request) -> ExternalSettledResult:
         ledger, name = self._ledger, request.terms.name if request.terms else request.name
         started = self._answers.starting(request.line)
-        arguments = partial(_read_arguments, name, request.arguments, started)
+        arguments = partial(_read_arguments, ledger.account, name, request.arguments, started)
         if name == READ_RESULT:
             page = partial(ledger.saved.page, ledger.caller.context, room=ledger.limit)
             record = await ledger.call_builtin(name, arguments, lambda given: page(Reading.read(given)))
@@ -249,7 +252,9 @@ class ScriptRun:
                 await follow(self._ledger.caller, job.id, cancel=False, seconds=None)
         while len(running := [task for task in self._running if not task.done()]) >= self._max_parallel:
             await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        given = partial(_read_arguments, READ_RESULT, arguments, self._answers.starting(line))
+        given = partial(
+            _read_arguments, self._ledger.account, READ_RESULT, arguments, self._answers.starting(line)
+        )
         return await self._handed_in(await self._ledger.call_builtin(READ_RESULT, given, read), line, False)
 
     async def _handed_in(self, record: Record, line: int, raw: bool) -> ExternalSettledResult:
@@ -257,10 +262,10 @@ class ScriptRun:
         self._progress.call_finished()
         result = record.result
         try:
-            if result.is_small():
+            if result.size() < _SMALL_RESULT:
                 is_json, text = _as_text(result, raw)
             else:
-                is_json, text = await in_callers_thread(_as_text, result, raw)
+                is_json, text = await self._ledger.account.run(result.size(), _as_text, result, raw)
         except (MalformedJson, RecursionError) as error:
             result, text = Result.unreadable(result.name, error), ""
         if not result.is_error and len(text) <= _MAX_DATA_BYTES:
@@ -279,13 +284,15 @@ def _is_being_cancelled() -> bool:
     return bool(task and task.cancelling())
 
 
-async def _read_arguments(name: str, text: str, started: Started) -> Json:
+async def _read_arguments(account: Account, name: str, text: str, started: Started) -> Json:
     try:
         arguments = (
-            from_json_text(text) if len(text) < _SMALL else await in_callers_thread(from_json_text, text)
+            from_json_text(text) if len(text) < _SMALL else await account.run(len(text), from_json_text, text)
         )
     except ValueError as error:
         raise Refused(f"Tool [{name}] was not run: the JSON of its arguments {error}.") from None
+    except MemoryError as error:
+        raise Refused(f"Tool [{name}] was not run: to read its arguments, {error}.") from None
     started.describe(arguments)
     return dict(arguments)
 

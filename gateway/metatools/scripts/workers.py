@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import resource
+import signal
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -9,7 +11,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gateway.protocol.caller import Identity
+from gateway.capacity.shares import is_fair
+from gateway.protocol.account import Account
+from gateway.protocol.caller import RequestContext
 from gateway.protocol.errors import LimitReached
 from gateway.tasks import Tasks
 
@@ -20,7 +24,38 @@ MAX_WORKERS = 32
 MAX_CPU_SECONDS = 10
 MAX_MEMORY_BYTES = 256 * 2**20
 IDLE_SECONDS = 60.0
+_METER_INTERVAL = 0.02
 _NICENESS = 10  # A script that spins yields the CPU to the gateway and its upstreams.
+
+
+class _Meter:
+    """Counts what a script's process grows by towards the memory budget, and kills it if there is no room.
+
+    Reserving ``MAX_MEMORY_BYTES`` for each script instead would leave room for only one or two at a time.
+    """
+
+    def __init__(self, pid: int, account: Account) -> None:
+        self._pid, self._account = pid, account
+        self._counted, self._killed = 0, False
+        self._timer = asyncio.get_running_loop().call_later(_METER_INTERVAL, self._measure)
+
+    def _measure(self) -> None:
+        with suppress(OSError):  # Only Linux has the file, and only while the process lives.
+            _, resident, shared, *_ = map(int, Path(f"/proc/{self._pid}/statm").read_text().split())
+            growth = max((resident - shared) * resource.getpagesize() - self._counted, 0)
+            if growth and not self._account.try_take(growth):
+                self._killed = True
+                os.kill(self._pid, signal.SIGKILL)
+                return
+            self._counted += growth
+            self._timer = asyncio.get_running_loop().call_later(_METER_INTERVAL, self._measure)
+
+    def stop(self) -> None:
+        """Raises ``LimitReached`` if the script was killed."""
+        self._timer.cancel()
+        self._account.give_back(self._counted)
+        if self._killed:
+            raise LimitReached("The script was stopped: your share of the gateway's memory is in use.", 5)
 
 
 class Workers:
@@ -42,10 +77,13 @@ class Workers:
         return self._held.total()
 
     @asynccontextmanager
-    async def session(self, identity: Identity, max_pauses: int) -> AsyncIterator["AsyncMontySession"]:
+    async def session(self, context: RequestContext, max_pauses: int) -> AsyncIterator["AsyncMontySession"]:
         """A new interpreter, which shares nothing with an earlier one. Raises ``LimitReached``."""
+        identity, meter = context.identity, None
         held = self._held[identity.id]
-        if held >= min(MAX_WORKERS - self.in_use, identity.concurrent_calls or MAX_WORKERS):
+        if not is_fair(held, 1, MAX_WORKERS - self.in_use) or held >= (
+            identity.concurrent_calls or MAX_WORKERS
+        ):
             raise LimitReached(f"No more scripts can run for you at once; {held} of yours are running.", 1)
         self._held[identity.id] += 1
         if self._idle_timer:
@@ -62,7 +100,12 @@ class Workers:
             async with checkout as session:
                 if pid := session.worker_pid:
                     _lower_priority(pid)
-                yield session
+                    meter = _Meter(pid, context.account)
+                try:
+                    yield session
+                finally:
+                    if meter:
+                        meter.stop()
         finally:
             self._held -= Counter([identity.id])
             if not self._held:

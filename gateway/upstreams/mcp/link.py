@@ -12,10 +12,12 @@ import structlog
 from msgspec import Raw
 
 from gateway.protocol import errors, messages
+from gateway.protocol.account import LARGE, Given
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, MalformedJson, decode_leniently, decoder, deeper_than, value_of
-from gateway.protocol.errors import OutcomeUnknown, Rejected, RpcError
+from gateway.protocol.errors import LimitReached, OutcomeUnknown, Rejected, RpcError
 from gateway.protocol.framing import Oversized
+from gateway.protocol.mending import read_reply
 from gateway.protocol.messages import (
     LOG_LEVELS,
     MAX_DEPTH,
@@ -139,7 +141,8 @@ class Link:
         self._restart_timer(pending)
         try:
             await self.transport.send(messages.request(request_id, method, params), headers, pending)
-            outcome = await pending.reply
+            if isinstance(outcome := await pending.reply, Given):
+                outcome = await self._read_large_reply(method, pending, outcome)
         except RpcError as error:
             outcome = error
         except asyncio.CancelledError:
@@ -154,6 +157,8 @@ class Link:
             del self._pending[request_id]
             if pending.timer:
                 pending.timer.cancel()
+            if caller and pending.room:
+                caller.context.account.give_back(pending.room)
             if pending.questions:
                 self.questions.drop(pending)
         if not isinstance(outcome, RpcError):
@@ -169,6 +174,35 @@ class Link:
             outcome = errors.version_refused(outcome)
         raise outcome
 
+    async def make_room(self, pending: Pending, size: int) -> None:
+        if pending.caller and size > pending.room:
+            try:
+                await pending.caller.context.account.take(size - pending.room)
+            except LimitReached:
+                why = "its answer was dropped, since your share of `server.max_memory_bytes` is in use"
+                raise OutcomeUnknown(why) from None
+            pending.room = size
+        if pending.caller:
+            await pending.caller.context.account.pace()
+
+    async def _read_large_reply(self, method: str, pending: Pending, data: Given) -> Json | RpcError:
+        """Have a worker read it, in the caller's own task and at the caller's expense."""
+        assert pending.caller
+        account, size = pending.caller.context.account, data.size
+        if pending.room < size:  # It came unannounced, on a stream that all callers share.
+            with self.transport.paused():
+                await self.make_room(pending, size)
+        account.give_back(pending.room - size)
+        pending.room = 0
+        self._restart_timer(pending)
+        try:
+            message = await account.run(size, read_reply, method, data)
+        except (MalformedJson, MemoryError) as error:
+            return OutcomeUnknown(f"its answer cannot be read: {error}")
+        if self._named(message.id) is not pending:
+            return OutcomeUnknown("its answer cannot be read: it has two ids")
+        return _outcome_of(message)
+
     def _seconds_left(self, caller: Caller) -> float:
         """How long the client's whole request, which may be a batch, can still run."""
         return caller.started + max(MAX_REQUEST_SECONDS, self.host.settings.timeout) - self._loop.time()
@@ -183,7 +217,11 @@ class Link:
         """Time the server's silence. The time that a user takes to answer a question does not count."""
         if pending.timer:
             pending.timer.cancel()
-        if pending.caller and pending.id in self._pending and not (pending.questions or pending.timed_out):
+        if (
+            pending.caller
+            and pending.id in self._pending
+            and not (pending.questions or pending.timed_out or pending.reply.done())
+        ):
             seconds = min(self.host.settings.timeout, self._seconds_left(pending.caller))
             pending.timer = self._loop.call_later(seconds, _time_out, pending)
 
@@ -217,6 +255,10 @@ class Link:
         if type(data) is Oversized:
             why = f"it is larger than `max_message_bytes` ({self.host.settings.max_message_bytes})"
             return self._unreadable(data, during, why)
+        large = self._pending.get(messages.salvage_id(data)) if len(data) > LARGE else None
+        if large and large.caller and during in (None, large):
+            self.silent = False
+            return _settle(large, Given(data, len(data)))
         try:
             message = decode_leniently(data, MESSAGE, nan_as_null=True)
         except MalformedJson as error:
@@ -259,12 +301,8 @@ class Link:
             return self._on_reply_without_id(message, during)
         if pending is None or (during and during is not pending):
             return None
-        if message.error is not None:
-            _settle(pending, RpcError.of(message.error))
-        elif message.result is not None:
-            _settle(pending, message.result)
-        elif message.jsonrpc:
-            _settle(pending, OutcomeUnknown("its answer has neither a result nor an error"))
+        if message.is_response or message.jsonrpc:
+            _settle(pending, _outcome_of(message))
         return None
 
     def _on_reply_without_id(self, message: Message, during: Pending | None) -> None:
@@ -359,7 +397,15 @@ class Link:
             await self.transport.end_session()
 
 
-def _settle(pending: Pending, outcome: Json | RpcError) -> None:
+def _outcome_of(reply: Message) -> Json | RpcError:
+    if reply.error is not None:
+        return RpcError.of(reply.error)
+    if reply.result is None:
+        return OutcomeUnknown("its answer has neither a result nor an error")
+    return reply.result
+
+
+def _settle(pending: Pending, outcome: Json | RpcError | Given) -> None:
     if not pending.reply.done():
         pending.reply.set_result(outcome)
 

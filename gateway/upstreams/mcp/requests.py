@@ -12,7 +12,7 @@ from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, value_of
 from gateway.protocol.errors import MISSING_CAPABILITY, InvalidParams, OutcomeUnknown, RpcError, Unavailable
 from gateway.protocol.headers import PARAM, param_headers
-from gateway.protocol.mending import mend_result
+from gateway.protocol.mending import MendedResult, mend_result
 from gateway.protocol.messages import IDENTIFICATION, TASKS, declares, object_in
 from gateway.protocol.revisions import MODERN, drop_server_info
 from gateway.upstreams.backend import RESUMING, Request
@@ -123,6 +123,8 @@ async def send(link: Link, request: Request) -> Json:
 
 
 def _mended(method: str, result: Json) -> Json:
+    if isinstance(result, MendedResult):
+        return dict(result)
     try:
         if "_meta" not in result and result.get("isError", _BOOLEANS[0]) in _BOOLEANS:
             _PLAIN_BLOCKS.decode(result["content"])

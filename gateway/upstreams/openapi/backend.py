@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,9 @@ from yarl import URL
 
 from gateway.catalog.listing import RawListing
 from gateway.network import read_body
+from gateway.protocol.account import LARGE, Account
 from gateway.protocol.codec import Json
-from gateway.protocol.errors import OutcomeUnknown, Refused, Unavailable
+from gateway.protocol.errors import LimitReached, OutcomeUnknown, Refused, Unavailable
 from gateway.upstreams.backend import Backend, Host, Request
 from gateway.upstreams.openapi.document import MAX_BYTES, Unusable
 from gateway.upstreams.openapi.operations import READING_METHODS, Operation
@@ -80,15 +82,15 @@ class OpenApiBackend(Backend):
         outgoing = self._builder.build(self._service, operation, request.arguments)
         outgoing.headers |= request.forwarded_headers(self._host.settings)
         try:
-            return await self._send(operation, outgoing)
+            return await self._send(operation, outgoing, request.caller.context.account)
         except OutcomeUnknown as error:
             if operation.method in READING_METHODS:  # Nothing was changed, so the caller may try again.
                 raise Unavailable(error.message) from None
             raise
 
-    async def _send(self, operation: Operation, outgoing: HttpRequest) -> Json:
+    async def _send(self, operation: Operation, outgoing: HttpRequest, account: Account) -> Json:
         settings, response = self._host.settings, None
-        chunks: list[bytes] = []
+        body = io.BytesIO()
         try:
             async with asyncio.timeout(settings.timeout) as deadline:
                 response = await self._client.request(
@@ -96,7 +98,7 @@ class OpenApiBackend(Backend):
                 )
                 if not response.content.is_eof() and self._is_stream(response):
                     deadline.reschedule(asyncio.get_running_loop().time() + STREAM_SECONDS)
-                cut_short = await _read(response, chunks, settings.max_message_bytes)
+                cut_short = await _read(response, body, settings.max_message_bytes, account)
         except TimeoutError:
             if response is None:
                 raise OutcomeUnknown(f"it was silent for {settings.timeout:g} s") from None
@@ -108,8 +110,8 @@ class OpenApiBackend(Backend):
             if response is not None:
                 response.release()  # It closes the connection if the body is not at its end.
         links = ",".join(response.headers.getall("Link", ()))
-        received = HttpResponse(response.status, response.headers, links, b"".join(chunks), cut_short)
-        return result_of(operation, received, partial(self._builder.link, response.url))
+        received = HttpResponse(response.status, response.headers, links, body.getvalue(), cut_short)
+        return await result_of(operation, received, partial(self._builder.link, response.url), account)
 
     def _is_stream(self, response: aiohttp.ClientResponse) -> bool:
         return response.content_length is None and "timeout" not in self._host.settings.model_fields_set
@@ -118,14 +120,24 @@ class OpenApiBackend(Backend):
         await self._client.close()
 
 
-async def _read(response: aiohttp.ClientResponse, chunks: list[bytes], limit: int) -> str:
-    """Add the body to ``chunks``, where it outlives a timeout. Return why it is incomplete, if it is."""
-    room = limit
-    while not response.content.at_eof():
-        chunk = await response.content.readany()
-        chunks.append(chunk[:room])
-        if (room := room - len(chunk)) < 0:
-            return f"The response is longer than {limit} bytes (`max_message_bytes`)."
+async def _read(response: aiohttp.ClientResponse, body: io.BytesIO, limit: int, account: Account) -> str:
+    """Add the response to ``body``, where it outlives a timeout. Return why it is incomplete, if it is."""
+    room = 0
+    try:
+        while not response.content.at_eof():
+            chunk = await response.content.readany()
+            if body.write(chunk[: limit - body.tell()]) < len(chunk):
+                return f"The response is longer than {limit} bytes (`max_message_bytes`)."
+            if body.tell() > LARGE:
+                if not room:
+                    await account.take(limit)
+                    room = limit
+                await account.pace()
+    except LimitReached as error:
+        return f"The rest of the response was not read. {error.message}"
+    finally:
+        if room:
+            account.give_back(room - body.tell())
     return ""
 
 

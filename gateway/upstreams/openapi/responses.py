@@ -3,12 +3,23 @@
 import base64
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import Raw
 
-from gateway.protocol.codec import Json, MalformedJson, compact, decode_leniently, decoder, encode
+from gateway.protocol.account import LARGE, Account
+from gateway.protocol.codec import (
+    FIELDS,
+    Json,
+    MalformedJson,
+    compact,
+    decode,
+    decode_leniently,
+    decoder,
+    encode,
+    encoded_size,
+)
 from gateway.protocol.messages import NOTICE_KEY, text_block, tool_error
 from gateway.upstreams.openapi.bodies import essence, is_json
 from gateway.upstreams.openapi.operations import READING_METHODS, Operation
@@ -33,12 +44,26 @@ class HttpResponse:
     cut_short: str = ""  # Why the body is incomplete, if it is.
 
 
-def result_of(operation: Operation, response: HttpResponse, absolute: Callable[[str], str]) -> Json:
+async def result_of(
+    operation: Operation, response: HttpResponse, absolute: Callable[[str], str], account: Account
+) -> Json:
     """``absolute`` turns a link in the response into the URL that the caller may see."""
-    facts = _facts(operation, response, absolute)
-    content_type = response.headers.get("Content-Type", "")
-    if not _succeeded(operation, response.status):
-        return _error(operation, response, facts, content_type)
+    facts, content_type = _facts(operation, response, absolute), response.headers.get("Content-Type", "")
+    if (size := len(response.body)) <= LARGE:
+        return _result(operation.method, response, facts, content_type)
+    bare = replace(response, headers={})
+    result = await account.run(size, _encoded_result, operation.method, bare, facts, content_type)
+    account.add(max(encoded_size(result) - size, 0))
+    return result
+
+
+def _encoded_result(method: str, response: HttpResponse, facts: Json, content_type: str) -> Json:
+    return decode(encode(_result(method, response, facts, content_type)), FIELDS)
+
+
+def _result(method: str, response: HttpResponse, facts: Json, content_type: str) -> Json:
+    if not _succeeded(method, response.status):
+        return _error(method, response, facts, content_type)
     if not response.body:
         return _structured(facts)
     if (is_json(content_type) or not content_type) and not response.cut_short:
@@ -55,9 +80,9 @@ def result_of(operation: Operation, response: HttpResponse, absolute: Callable[[
     return {"content": blocks, "isError": len(blocks) == 1 and bool(response.cut_short)}
 
 
-def _succeeded(operation: Operation, status: int) -> bool:
+def _succeeded(method: str, status: int) -> bool:
     """A write that is redirected did not run, unless the redirect points to its outcome."""
-    return status < 300 or status in (303, 304) or (status < 400 and operation.method in READING_METHODS)
+    return status < 300 or status in (303, 304) or (status < 400 and method in READING_METHODS)
 
 
 def _facts(operation: Operation, response: HttpResponse, absolute: Callable[[str], str]) -> Json:
@@ -83,11 +108,11 @@ def _structured(value: Json) -> Json:
     return {"content": [text_block(text.decode())], "structuredContent": Raw(text), "isError": False}
 
 
-def _error(operation: Operation, response: HttpResponse, facts: Json, content_type: str) -> Json:
+def _error(method: str, response: HttpResponse, facts: Json, content_type: str) -> Json:
     summary = f"HTTP {facts.pop('status')}"
     if facts:
         summary += f" {encode(facts).decode()}"
-    if response.status in _UNDECIDED and operation.method not in READING_METHODS:
+    if response.status in _UNDECIDED and method not in READING_METHODS:
         summary += ". Its outcome is unknown: it may have run"
     text = _text(response, content_type)
     body = f"({len(response.body)} bytes that are not text)" if text is None else text.strip()

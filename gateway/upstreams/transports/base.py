@@ -2,10 +2,12 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from gateway.protocol.account import Given
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json
 from gateway.protocol.errors import RpcError
@@ -20,13 +22,14 @@ class Pending:
     """A request that waits for its reply. Only its link changes it; a transport only reads it."""
 
     id: int
-    reply: asyncio.Future[Json | RpcError]
+    reply: asyncio.Future[Json | RpcError | Given]  # A large reply is given as its unread bytes.
     task: asyncio.Task[Any]
     caller: Caller | None = None
     on_progress: OnProgress | None = None
     on_acknowledged: Callable[[], None] | None = None
     after_answer: Callable[[], Awaitable[None]] | None = None
     questions: int = 0  # Those that are waiting for the user.
+    room: int = 0  # The bytes that the caller's account holds for the reply.
     timed_out: bool = False
     timer: asyncio.TimerHandle | None = None
 
@@ -36,6 +39,9 @@ class Receiver(Protocol):
 
     def receive(self, data: bytes, during: Pending | None = None) -> None:
         """Take one message. ``during`` is the request on whose own stream it came."""
+
+    async def make_room(self, pending: Pending, size: int) -> None:
+        """Wait until more of a large reply of at most this size may be read. Raises ``OutcomeUnknown``."""
 
     def lost(self, reason: str) -> None:
         """Nothing more will arrive."""
@@ -60,6 +66,11 @@ class Transport(ABC):
     async def follow(self, on_open: Callable[[], None]) -> bool:
         """Read a legacy session's own stream until it ends. False if there is no such stream."""
         return False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop reading the stream that all requests share, if there is one."""
+        yield
 
     def explain_failure(self, since: float) -> str:
         """A sentence on what the gateway kept from the server since this ``time.monotonic``, or nothing."""

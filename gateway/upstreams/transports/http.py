@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from aiohttp import ClientResponse
@@ -12,6 +13,7 @@ from yarl import URL
 from gateway.network import read_body
 from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
+from gateway.protocol.account import LARGE
 from gateway.protocol.caller import Caller
 from gateway.protocol.codec import Json, encode
 from gateway.protocol.errors import (
@@ -60,6 +62,16 @@ class PostingTransport(Transport):
         self._endpoint: URL | None = None  # Where messages go, if not to the upstream's own URL.
         self._cookies = Cookies()
         self._tasks = Tasks()
+        self._pauses: set[asyncio.Future[None]] = set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._pauses.add(resumed := asyncio.get_running_loop().create_future())
+        try:
+            yield
+        finally:
+            self._pauses.remove(resumed)
+            resumed.set_result(None)
 
     def _headers_for(self, message: Json) -> Mapping[str, str]:
         return NO_HEADERS
@@ -104,6 +116,10 @@ class PostingTransport(Transport):
                     break
                 if pending and events.skipping:
                     raise _too_large(self._limit)
+                if pending and events.size > LARGE:
+                    await self._receiver.make_room(pending, self._limit)
+                elif not pending and self._pauses:
+                    await asyncio.wait(self._pauses)
         except NETWORK_ERRORS:
             response.close()
         except BaseException:
@@ -216,8 +232,10 @@ class HttpTransport(PostingTransport):
                 self._receiver.lost(f"it no longer knows the session: {error}")
 
     async def _read_json(self, response: ClientResponse, pending: Pending) -> None:
+        length = None if "Content-Encoding" in response.headers else response.content_length
+        make_room = partial(self._receiver.make_room, pending, min(length or self._limit, self._limit))
         try:
-            body = await read_body(response.content, self._limit)
+            body = await read_body(response.content, self._limit, make_room)
         except NETWORK_ERRORS as error:
             raise broken(error) from None
         finally:

@@ -6,8 +6,8 @@ import re
 import shutil
 import signal
 import sysconfig
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, cast
 
 import structlog
@@ -113,6 +113,7 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
         self._called = False
+        self._pauses = 0
         self._loop = asyncio.get_running_loop()
         self._unsent: list[bytes] = []
 
@@ -190,6 +191,20 @@ class StdioTransport(Transport, asyncio.SubprocessProtocol):
             if not self._settings.is_personal:  # The log cannot know a person's secrets, so as to hide them.
                 text = data[-STDERR_KEPT:].decode(errors="replace")
                 log.debug("upstream.stderr", upstream=self._name, text=text)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        assert self._process
+        stdout = cast(asyncio.ReadTransport, self._process.get_pipe_transport(1))
+        self._pauses += 1
+        if self._pauses == 1 and not stdout.is_closing():
+            stdout.pause_reading()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            if not self._pauses and not stdout.is_closing():
+                stdout.resume_reading()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd in (0, 1):
