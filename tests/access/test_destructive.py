@@ -54,6 +54,13 @@ async def test_always_outlives_a_restart_but_not_a_change_of_the_tool(tmp_path, 
     assert len(user.asked) == 2
 
 
+async def test_a_script_asks_as_a_batch_does(serve, up):
+    client = await (await serve(upstreams={"up": {"url": up.url}})).client(answer=User(ALWAYS, NO))
+    script = "await up__drop()\nawait up__drop()\nawait up__wipe()"
+    assert "the user declined" in text_of(await client.call("execute_tools", {"script": script}))
+    assert up.ran == ["drop", "drop"]
+
+
 async def test_always_never_covers_a_tool_under_confirm(serve, up):
     config = {"upstreams": {"up": {"url": up.url}}}
     gateway = await serve(config)
