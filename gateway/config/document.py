@@ -206,7 +206,7 @@ class Document:
             elif (
                 name in _NEVER_BLANK
                 or location in _NAMED_ENTRIES
-                or location[-1:] == ("claims",)
+                or location[-1:] in (("claims",), ("params",))
                 or _restricts(location)
             ):
                 self.report(here, "has no value; give it one, or remove the key")

@@ -347,6 +347,7 @@ EXCHANGE = {"grant": "token_exchange", "issuer": "https://id.example", **CLIENT}
         ({"up": {**URL, "identity": "caller"}}, "needs `oauth: true`"),
         ({"up": {**OWN, "oauth": CLIENT}}, "give `oauth.issuer`"),
         ({"up": {**OWN, "oauth": {"params": {"state": "x"}}}}, "sets `state` itself"),
+        ({"up": {**OWN, "oauth": {"params": {"resource": None}}}}, "has no value"),
         ({"up": {**URL, "oauth": EXCHANGE}}, "needs `auth.login` or `auth.jwt`"),
         ({"up": {**URL, "oauth": EXCHANGE, "identity": "shared"}}, "cannot have `identity: shared`"),
         ({"up": {"url": f"https://up.example/?key={SECRET}"}}, "goes in `headers` or `env`"),
