@@ -24,6 +24,7 @@ from gateway.routing.runtime import Runtime
 from gateway.routing.status import context_bytes, upstream_status
 from gateway.routing.views import View
 from gateway.telemetry.activity import Activity
+from gateway.telemetry.redaction import redact, redact_value
 
 Query = Mapping[str, str]
 
@@ -116,18 +117,25 @@ async def tool(observed: Observed, query: Query) -> Json:
     if (definition := next((each for each in candidates if value_of(each["name"]) == name), None)) is None:
         raise BadQuery("This tool is no longer offered.")
     schemas = {
-        title: msgspec.json.format(compact(Raw(encode(definition[field])))).decode()
+        title: msgspec.json.format(compact(redact_value(Raw(encode(definition[field]))))).decode()
         for field, title in _SCHEMAS.items()
         if field in definition
     }
-    return {"description": _description(definition), "schemas": schemas, "bytes": context_bytes(definition)}
+    return {
+        "description": redact(_description(definition)),
+        "schemas": schemas,
+        "bytes": context_bytes(definition),
+    }
 
 
 def _page(view: View, answer: bytes) -> Json:
     """An answer, with the servers' own names of those tools whose published names do not show them."""
-    shown = (view.catalog.tools.get(each["name"]) for each in parse(answer).get("tools", ()))
+    page = parse(answer)
+    shown = (view.catalog.tools.get(each["name"]) for each in page.get("tools", ()))
     originals = {each.name: each.original for each in shown if each and not each.name.endswith(each.original)}
-    return {"answer": Raw(answer), "bytes": len(answer), "originals": originals}
+    if "tools" in page:  # A server may quote its own credentials in a definition, and screens get shared.
+        page["tools"] = [{**redact_value(each), "name": each["name"]} for each in page["tools"]]
+    return {"answer": page, "bytes": len(answer), "originals": originals}
 
 
 def _matching(view: View, definitions: list[Json], query: str) -> list[Json]:
