@@ -135,7 +135,6 @@ class Gateway:
             log.error("config.rejected", reason=str(error), serving="the previous config")
             return
         configure_logs(config.telemetry.log_level, config.telemetry.log_format)
-        self.activity.rebind_log()
         self._swap_in(runtime, plan, pins, holders)
         self._note_rejection(None)
         log.info("config.reloaded")

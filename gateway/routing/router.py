@@ -1,6 +1,6 @@
 """The methods that an endpoint serves, in no particular era."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -49,7 +49,7 @@ class Router:
     def __init__(self, current: Current, pipeline: Pipeline, workers: Workers, activity: Activity) -> None:
         self._workers = workers
         self._current, self._pipeline, self._activity = current, pipeline, activity
-        self._methods = {
+        self._methods: dict[str, Callable[[Caller, Json], Coroutine[Any, Any, Json]]] = {
             TOOL: self._call_tool,
             PROMPT: self._get_prompt,
             RESOURCE: self._read_resource,
@@ -63,30 +63,31 @@ class Router:
             "resources/directory/read": self._read_directory,
         }
 
-    async def handle(self, caller: Caller, method: str, params: Json) -> Json:
+    def handle(self, caller: Caller, method: str, params: Json) -> Coroutine[Any, Any, Json]:
         if (handler := self._methods.get(method)) is None:
             raise RpcError(errors.METHOD_NOT_FOUND, f"Method not found: {method[:100]}")
-        return await handler(caller, params)
+        return handler(caller, params)
 
     async def describe(self, context: RequestContext) -> Json:
         """Return the endpoint's capabilities and instructions, for a handshake."""
         return description_of(await self._current.settled_view(context, patience=HANDSHAKE_PATIENCE))
 
-    async def _call_tool(self, caller: Caller, params: Json) -> Json:
+    def _call_tool(self, caller: Caller, params: Json) -> Coroutine[Any, Any, Json]:
         if type(name := params.get("name")) is not str:
             raise InvalidParams("`name` must be a string.")
         if name in (SEARCH_TOOLS, EXECUTE_TOOLS, READ_TOOLS):
             view = self._current.runtime.views.of(caller.context)
             if view.has_meta_tools and (name != READ_TOOLS or view.settings.read_tools):
-                return await self._call_meta_tool(view, caller, name, params)
+                return self._call_meta_tool(view, caller, name, params)
         if caller.takes_tasks or (
             self._current.runtime.config.has_approvals and self._may_wait(caller, name)
         ):
             view = self._current.runtime.views.of(caller.context)
-            return await outlast(
-                self._ledger(view, caller, name, params), self._call_directly(caller, params)
-            )
-        return await self._call_directly(caller, params)
+            return self._call_as_job(self._ledger(view, caller, name, params), params)
+        return self._call_directly(caller, params)
+
+    async def _call_as_job(self, ledger: Ledger, params: Json) -> Json:
+        return await outlast(ledger, self._call_directly(ledger.caller, params))
 
     def _may_wait(self, caller: Caller, name: str) -> bool:
         """Whether a direct call may need approval, and its caller has the meta-tools to collect it with."""

@@ -1,7 +1,6 @@
 """From a client's message to its response, in the same way for every front."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -70,7 +69,7 @@ class Dispatcher:
         self._sessions = Sessions(listeners, store)
         self._methods = EraMethods(router, listeners, self._sessions)
         self.open: dict[ClientCaller, bool] = {}  # True for a stream, which has no end of its own.
-        self._open_by_caller: defaultdict[str, int] = defaultdict(int)
+        self._open_by_caller: dict[str, int] = {}
         self.draining = self._closed = False
         self._by_request_id: dict[tuple[object, ...], list[ClientCaller]] = {}
         self._cancellations = bus.topic("cancel", lambda body: self._cancel(tuple(body["key"])))
@@ -181,7 +180,7 @@ class Dispatcher:
         owner, limit = caller.context.identity.id, self._current.runtime.config.server.max_requests
         if 2 * len(self.open) >= limit:  # Until half are taken, everyone is within their share.
             self._check_share(caller, limit)
-        self._open_by_caller[owner] += 1
+        self._open_by_caller[owner] = self._open_by_caller.get(owner, 0) + 1
         self.open[caller] = is_stream
         caller.sink.add(caller)
         if self.draining and is_stream:

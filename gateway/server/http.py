@@ -1,11 +1,13 @@
 """The HTTP front: Streamable HTTP for both eras on each endpoint, and the gateway's own paths."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext, suppress
-from functools import partial
+from email.utils import formatdate
+from functools import lru_cache, partial
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from gateway.access.admission import METADATA_PATH, preflight_headers
 from gateway.capacity.budget import STALLED_SECONDS, Budget, BudgetAccount
@@ -53,6 +55,25 @@ def _problem(status: int, message: str, headers: dict[str, str]) -> web.Response
 
 def _retry_after(data: Json | None) -> dict[str, str]:
     return {"Retry-After": str((data or {}).get("retryAfter", 1))}
+
+
+@lru_cache(maxsize=1)
+def _usual_head(second: int) -> bytes:
+    lines = ["HTTP/1.1 200 OK", f"Date: {formatdate(second, usegmt=True)}", "Content-Type: application/json"]
+    return "\r\n".join([*lines, "Content-Length: %d", "", "%b"]).encode()
+
+
+class _AlreadyWritten(web.StreamResponse):
+    """Tells aiohttp that the answer is on its way, and that the connection stays open."""
+
+    keep_alive = True
+
+    async def prepare(self, request: web.BaseRequest) -> None: ...
+
+    async def write_eof(self, data: bytes = b"") -> None: ...
+
+
+_ALREADY_WRITTEN = _AlreadyWritten()
 
 
 class HttpReply(Sink):
@@ -158,6 +179,20 @@ class HttpReply(Sink):
             await self._write_slices(response, pieces)
         return response
 
+    def _write_at_once(self, body: bytes) -> bool:
+        """Write the usual answer behind a ready-made head, since building a response is a tenth of a call.
+
+        Anything else goes through aiohttp: other headers, a last request, or a client that reads slowly.
+        """
+        request = self._request
+        transport = request.transport
+        if self._headers or not (transport and request.keep_alive and request.version == HttpVersion11):
+            return False
+        if transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        transport.write(_usual_head(int(time.time())) % (len(body), body))
+        return True
+
     async def finish(self, answer: Answer) -> web.StreamResponse:
         self._timer.cancel()
         if answer.message is None and answer.status == 200:
@@ -170,6 +205,8 @@ class HttpReply(Sink):
                 self._headers |= _retry_after(answer.message["error"].get("data"))
             if isinstance(body := self._encode(answer.message), list):
                 return await self._write_large(body, answer.status)
+            if answer.status == 200 and self._write_at_once(body):
+                return _ALREADY_WRITTEN
             return web.Response(
                 body=body, status=answer.status, headers=self._headers, content_type="application/json"
             )
@@ -252,7 +289,13 @@ class HttpFront:
     ) -> web.StreamResponse:
         received = None
         if request.method == "POST":
-            received = await _messages(request, runtime.config.server.max_request_bytes, context.account)
+            if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
+                raise BadRequest("Send `Content-Type: application/json`.", status=415)
+            limit, content = runtime.config.server.max_request_bytes, request.content
+            if content.is_eof() and content.total_bytes <= min(limit, COUNTED):  # It came with the headers.
+                received = read_messages(content.read_nowait())
+            else:
+                received = await _messages(request, limit, context.account)
         if runtime is not self._current.runtime and not self._current.runtime.gatekeeper.renew(context):
             raise Unauthorized("Access was withdrawn while the request was arriving.")
         if self._dispatcher.draining:  # A stream sends its headers before the answer is ready.
@@ -371,8 +414,6 @@ async def _make_room(account: Account, limit: int) -> None:
 
 
 async def _body(request: web.BaseRequest, limit: int, account: Account) -> bytes:
-    if not request.headers.get("Content-Type", "").lower().startswith("application/json"):
-        raise BadRequest("Send `Content-Type: application/json`.", status=415)
     body = None
     if (length := request.content_length or 0) <= limit:
         if length > COUNTED:

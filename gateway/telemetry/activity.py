@@ -3,9 +3,10 @@
 import asyncio
 import math
 import time
-from collections import deque
+from bisect import bisect_left
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from functools import cache
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 import structlog
@@ -13,11 +14,17 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from structlog.typing import EventDict
+
+from gateway.telemetry.logs import log_many
+
+log = structlog.get_logger()
 
 Outcome = Literal["ok", "tool_error", "protocol_error", "refused", "unavailable", "unknown", "cancelled"]
 
@@ -52,6 +59,27 @@ class WeakSearch(NamedTuple):
     best: str | None  # The name of the tool that came first, if any did.
 
 
+class CallSeconds(Collector):
+    """The histogram of calls. Only the event loop writes it, so it does without the library's locks."""
+
+    def __init__(self) -> None:
+        self.buckets: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * (len(_BUCKETS) + 1))
+        self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
+
+    def observe(self, upstream: str, outcome: str, seconds: float) -> None:
+        self.buckets[upstream, outcome][bisect_left(_BUCKETS, seconds)] += 1
+        self._sums[upstream, outcome] += seconds
+
+    def collect(self) -> list[HistogramMetricFamily]:
+        family = HistogramMetricFamily(
+            "toolway_call_seconds", "Calls and their time", labels=["upstream", "outcome"]
+        )
+        bounds = [*(str(float(bound)) for bound in _BUCKETS), "+Inf"]
+        for labels, counts in self.buckets.items():
+            family.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), self._sums[labels])
+        return [family]
+
+
 class Activity:
     """Owns the metrics and the recent calls, and writes each call's audit event. It outlives reloads."""
 
@@ -65,14 +93,8 @@ class Activity:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         # Labels come from the config or from a fixed set, never from a request.
-        self._seconds = Histogram(
-            "toolway_call_seconds",
-            "Calls and their time",
-            ["upstream", "outcome"],
-            buckets=_BUCKETS,
-            registry=registry,
-        )
-        self._seconds_of = cache(self._seconds.labels)
+        self._seconds = CallSeconds()
+        registry.register(self._seconds)
         self._up = Gauge(
             "toolway_upstream_up", "1 unless the upstream is down", ["upstream"], registry=registry
         )
@@ -99,11 +121,6 @@ class Activity:
             "toolway_shortages", "Work that found no room", ["resource", "action"], registry=registry
         )
         self._shortage_logged_at: dict[tuple[str, str], float] = {}
-        self.rebind_log()
-
-    def rebind_log(self) -> None:
-        """Follow a change of the log settings. Binding once saves a look-up on every call."""
-        self._log = structlog.get_logger().bind()
 
     def record(
         self,
@@ -132,19 +149,22 @@ class Activity:
     def _write(self) -> None:
         calls, self._unwritten = self._unwritten, []
         self.recent += calls
+        events: list[EventDict] = []
         for _, caller, endpoint, upstream, method, name, outcome, ms, details, _ in calls:
-            self._seconds_of(upstream, outcome).observe(ms / 1000)
-            self._log.info(
-                "call",
-                caller=caller,
-                endpoint=endpoint,
-                upstream=upstream,
-                method=method,
-                name=name,
-                outcome=outcome,
-                ms=ms,
-                **details,
+            self._seconds.observe(upstream, outcome, ms / 1000)
+            events.append(
+                {
+                    "caller": caller,
+                    "endpoint": endpoint,
+                    "upstream": upstream,
+                    "method": method,
+                    "name": name,
+                    "outcome": outcome,
+                    "ms": ms,
+                    **details,
+                }
             )
+        log_many("call", events)
 
     def shortage(self, resource: str, action: Literal["waited", "refused", "dropped"], caller: str) -> None:
         """Note that a caller's share of something ran out. Each is counted, and a flood is logged in part."""
@@ -152,15 +172,14 @@ class Activity:
         now, logged_at = time.monotonic(), self._shortage_logged_at.get((resource, action), -math.inf)
         if now - logged_at >= SHORTAGE_LOG_INTERVAL:
             self._shortage_logged_at[resource, action] = now
-            self._log.warning("capacity.short", resource=resource, action=action, caller=caller)
+            log.warning("capacity.short", resource=resource, action=action, caller=caller)
 
     def totals(self) -> dict[str, int]:
         """The counts since the start, over all upstreams."""
-        samples = [sample for metric in self._seconds.collect() for sample in metric.samples]
-        calls = [sample for sample in samples if sample.name.endswith("_count")]
+        counts = [(outcome, sum(buckets)) for (_, outcome), buckets in self._seconds.buckets.items()]
         return {
-            "calls": int(sum(each.value for each in calls)),
-            "failed": int(sum(each.value for each in calls if each.labels["outcome"] not in _NOT_FAILURES)),
+            "calls": sum(count for _, count in counts),
+            "failed": sum(count for outcome, count in counts if outcome not in _NOT_FAILURES),
             "searches": _count(self.searches),
             "weakSearches": _count(self._weak),
             "overflows": _count(self.overflows),

@@ -101,6 +101,7 @@ class _Stderr:
 
     def __init__(self) -> None:
         self.finish: Callable[[str], str] = str
+        self.takes_json_info = False
         self.writer = ThreadedWriter(2)
         self._dropped = 0
         self._lines: list[str] = []
@@ -168,6 +169,18 @@ def _as_json(_: Any, level: str, event: EventDict) -> str:
         return json.dumps({**event, "time": msgspec.to_builtins(event["time"])}, default=str)
 
 
+def log_many(name: str, events: list[EventDict]) -> None:
+    """Log events at the level `info`. As JSON they skip structlog, which would cost each call a twentieth."""
+    for event in events:
+        if not _stderr.takes_json_info:
+            structlog.get_logger().info(name, **event)
+            continue
+        if not _OWN_FIELDS.issuperset(event):
+            _without_secrets(None, "info", event)
+        event["event"] = name
+        _stderr.write(_as_json(None, "info", event))
+
+
 def _finish_json(lines: str) -> str:
     """Only ASCII goes out: some other characters end a line, or drive the terminal that shows the log."""
     return lines if lines.isascii() else _BEYOND_ASCII.sub(lambda run: json.dumps(run[0])[1:-1], lines)
@@ -222,9 +235,9 @@ class _LibraryHandler(logging.Handler):
 def configure_logs(level: str, style: str) -> None:
     _stderr.flush()
     processors: list[Any] = [_as_json]
-    _stderr.finish = _finish_json
+    _stderr.finish, _stderr.takes_json_info = _finish_json, level in ("debug", "info")
     if style == "text" or (style == "auto" and sys.stderr.isatty()):
-        _stderr.finish = str
+        _stderr.finish, _stderr.takes_json_info = str, False
         processors = [
             _as_safe_text,
             structlog.processors.add_log_level,

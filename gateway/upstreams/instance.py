@@ -106,6 +106,8 @@ class ResetTracker:
         """Whether the caller has yet to hear of a reset. It refuses a call whose batch began before one."""
         caller = request.caller
         client = (key, caller.context.identity.id, caller.modern, caller.session)
+        if request.direct and self._last_met.get(client) == state:
+            return False
         if not request.direct and self._batches.get(caller, state) != state:
             self._record(client, state)
             raise Refused(

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import mock
 from tests.support.client import LEGACY, RpcFailure, envelope, text_of
+from tests.support.running import eventually
 from tests.support.teams import KEYWORD, callers, keys, refusal
 
 READS = ["up__echo", "up__recall", "up__whoami", "up__history"]
@@ -33,6 +34,7 @@ async def test_what_is_denied_reads_exactly_like_what_does_not_exist(serve, upst
     async def alice_of(grant, up, **more):
         upstreams = {"up": {"url": up.url, "expose": ["echo", "*door"]}, "other": other, **more}
         gateway = await serve(upstreams=upstreams, auth=keys(alice=grant), tool_search=KEYWORD)
+        await eventually(lambda: all(each.listing for each in gateway.gateway.pool.instances()))
         return (await callers(gateway, "alice", version=version))[0]
 
     denied = await alice_of(

@@ -132,7 +132,8 @@ class Connection:
             self.last_used = time.monotonic()
         if "isError" in result and (cause := link.transport.explain_failure(started)) and is_error(result):
             result["content"] = [*list_in(result, "content"), text_block(cause)]
-        host.note_answer(request, state, result, was_reset)
+        if was_reset or not request.direct:
+            host.note_answer(request, state, result, was_reset)
         return result
 
     async def connect(self, *, patient: bool = False) -> Link:

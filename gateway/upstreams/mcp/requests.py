@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Literal
 
 import msgspec
+from msgspec import Raw
 
 from gateway.config.upstream import UpstreamSettings
 from gateway.protocol import messages
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, value_of
+from gateway.protocol.codec import Json, encode, value_of
 from gateway.protocol.errors import MISSING_CAPABILITY, InvalidParams, OutcomeUnknown, RpcError, Unavailable
 from gateway.protocol.headers import PARAM, param_headers
 from gateway.protocol.mending import MendedResult, mend_result
@@ -27,6 +28,7 @@ from gateway.upstreams.mcp.tasks import UpstreamTask
 from gateway.upstreams.transports.base import NO_HEADERS
 
 MAX_ROUNDS = 20
+_CLIENT_INFO = Raw(encode(IDENTIFICATION))
 TASK_TTL_MS = 24 * 3600 * 1000
 _IS_PARAM = re.compile(PARAM, re.IGNORECASE).match
 
@@ -46,7 +48,7 @@ def modern_meta(settings: UpstreamSettings, caller: Caller | None) -> Json:
     meta = {
         messages.VERSION_KEY: MODERN,
         messages.CAPABILITIES_KEY: declared_capabilities(settings, caller.capabilities if caller else None),
-        messages.CLIENT_INFO_KEY: IDENTIFICATION,
+        messages.CLIENT_INFO_KEY: _CLIENT_INFO,
     }
     if caller and caller.log_level:
         meta[messages.LOG_LEVEL_KEY] = caller.log_level
