@@ -1,4 +1,4 @@
-"""`then: approve`, through the console's route and in Chromium."""
+"""`then: approve`, through the console's route and in a browser."""
 
 import asyncio
 import json
@@ -151,7 +151,7 @@ async def test_a_call_is_refused_while_redis_is_away(pair, bank):  # noqa: F811
 
 
 @pytest.mark.external
-async def test_an_admin_approves_and_refuses_in_chromium_on_another_replica(cluster, bank, page):  # noqa: F811
+async def test_an_admin_approves_and_refuses_in_a_browser_on_another_replica(cluster, bank, page):  # noqa: F811
     await cluster.start(**bank.config({"guards": [GUARD]}, auth=AUTH))
     first, second = cluster.replicas
     (alice,), (bob,), (ops,) = [await callers(first, name) for name in ("alice", "bob", "ops")]

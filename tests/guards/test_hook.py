@@ -108,3 +108,19 @@ async def test_it_checks_prompts_and_resources_too(serve, bank, service):
         "after", {"action": "replace", "result": {"contents": [{"uri": uri, "text": "clean"}]}}
     )
     assert (await client.request("resources/read", {"uri": uri}))["contents"][0]["text"] == "clean"
+
+
+async def test_a_scripts_calls_pass_the_hook_and_the_guards_and_are_audited_together(
+    serve, bank, service, events
+):
+    service.answer = at(
+        "after", {"action": "replace", "result": {"content": [], "structuredContent": {"n": 500}}}
+    )
+    guard = {"when": "arguments.amount > `100`", "then": "deny"}
+    client = await (await serve(bank.config({"guards": [guard]}, hook={"url": service.url}))).client()
+    script = 'first = await bank__pay(account="a", amount=1)\nawait bank__pay(account="a", amount=first["n"])'
+    assert "a guard denies" in json.dumps(await client.call("execute_tools", {"script": script}))
+    await client.call("execute_tools", {"script": 5})
+    ran, denied, whole = events("call")
+    assert (ran["result_replaced"], denied["reason"], whole["reason"]) == (True, "guard", "invalid_batch")
+    assert ran["batch"] == denied["batch"] != whole["batch"]
