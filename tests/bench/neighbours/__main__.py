@@ -19,7 +19,7 @@ from tests.bench.commands import Failures, above_zero
 from tests.bench.contenders import PEERS, TOOLWAY
 from tests.bench.neighbours.loads import FOR_PEERS, LOADS
 from tests.bench.neighbours.stage import stage_for
-from tests.bench.tables import print_table
+from tests.bench.tables import number, print_table
 
 TARGETS = {"p99 ms": 20, "Worst ms": 250, "Failed": 1, "Revoked in ms": 1000}  # Each figure stays below.
 CONTENDERS = {each.name: each for each in (TOOLWAY, *PEERS) if each.name in ("Toolway", "mcp-hub", "FastMCP")}
@@ -38,11 +38,12 @@ async def measure(rows, contenders, scale, failures):
     measured = {}
     for row in rows:
         for contender in contenders if row in FOR_PEERS else [TOOLWAY] * (TOOLWAY in contenders):
-            print(f"Measuring: {row}, {contender.name}", file=sys.stderr)
             with failures.attempt(f"{row}, {contender.name}"):
                 async with stage_for(contender, scale) as stage:
                     await LOADS[row](stage)
                 measured[row, contender.name] = stage.figures
+                shown = (each if isinstance(each, str) else number(each) for each in stage.figures.values())
+                print(row, contender.name, *shown, sep=" | ", file=sys.stderr)
     return measured
 
 
