@@ -1,6 +1,7 @@
 """What every floor knows of the memory budget. ``capacity/budget.py`` holds the budget itself."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -56,6 +57,15 @@ class Account:
 
     async def pace(self) -> None:
         """Wait between two slices of a large message, so that small calls are served in between."""
+
+    async def join(self, pieces: Iterable[memoryview]) -> bytes:
+        """Copy the pieces of a large message together, a slice at a time."""
+        joined = io.BytesIO()
+        for piece in pieces:
+            for start in range(0, len(piece), LARGE):
+                if joined.write(piece[start : start + LARGE]) == LARGE:
+                    await self.pace()
+        return joined.getvalue()
 
     def gives_way(self) -> bool:
         """Whether an answer that its client has stopped reading must be dropped to make room."""

@@ -16,7 +16,7 @@ MAX_KEYS = 50_000
 SMALL_VALUE_BYTES = 256
 MAX_LARGE_BYTES = 16 * 2**20
 SWEEP_INTERVAL = 60.0
-_COPIED_AT_ONCE = 2**19  # A longer copy would hold up the event loop.
+_COPIED_AT_ONCE = 2**17  # A longer copy would hold up the event loop.
 
 
 @dataclass(frozen=True, slots=True)

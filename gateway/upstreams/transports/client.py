@@ -1,6 +1,7 @@
 """An upstream's HTTP connections: their headers, credentials, trust, proxy and redirects."""
 
 import asyncio
+import io
 import os
 import ssl
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,6 +14,7 @@ from yarl import URL
 from gateway.config.models import is_loopback
 from gateway.config.upstream import UpstreamSettings
 from gateway.network import CONNECT_TIMEOUT, UNTRUSTED, SharedConnections, as_written, trust
+from gateway.protocol.account import LARGE
 from gateway.protocol.caller import Caller
 from gateway.protocol.errors import OutcomeUnknown, Unavailable
 from gateway.store.vault import Vault
@@ -191,7 +193,7 @@ class HttpClient:
                     method,
                     target,
                     headers=sent,
-                    data=body,
+                    data=io.BytesIO(body) if body and len(body) > LARGE else body,  # It goes in slices.
                     allow_redirects=False,
                     ssl=self._trust,
                     middlewares=middlewares,

@@ -15,7 +15,7 @@ from gateway.protocol import errors, messages
 from gateway.protocol import headers as mcp
 from gateway.protocol.account import LARGE
 from gateway.protocol.caller import Caller
-from gateway.protocol.codec import Json, encode
+from gateway.protocol.codec import Json, encode, encode_in_pieces
 from gateway.protocol.errors import (
     HeadersRefused,
     OutcomeUnknown,
@@ -81,8 +81,12 @@ class PostingTransport(Transport):
     ) -> ClientResponse | Refusal:
         sent = {**headers, **POST_HEADERS, **self._headers_for(message)}
         cookies = self._cookies.of(self._client.sender(caller)) if caller else self._cookies
+        if caller and caller.context.account.size > LARGE:
+            body = await caller.context.account.join(encode_in_pieces(message, depth=3))
+        else:
+            body = encode(message)
         try:
-            response = await self._client.request("POST", sent, encode(message), self._endpoint, cookies)
+            response = await self._client.request("POST", sent, body, self._endpoint, cookies)
         except NotAboutTheToken as error:
             return error.refusal
         return response if response.status < 400 else await Refusal.read(response, message.get("id"), headers)
