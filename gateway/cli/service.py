@@ -12,7 +12,7 @@ import typer
 
 from gateway.cli import options
 from gateway.config import Config
-from gateway.config.load import ADMIN_KEY_NAME
+from gateway.config.load import ADMIN_KEY_NAME, ENCRYPTION_KEY_NAME
 from gateway.config.sources import ENV_FILE, Sources
 
 _SET_BY_THE_SYSTEM = {"HOME", "USER", "LOGNAME", "SHELL", "PATH", "TMPDIR", "XDG_RUNTIME_DIR"}
@@ -90,7 +90,8 @@ def _uninstall(service: Service) -> str:
 def _refuse_shell_variables(config: Config) -> None:
     """Without them the service would not start, or would start without its admin key and so without auth."""
     env_file = Sources(config.origin.path.parent, {})
-    used = {*config.origin.variables, ADMIN_KEY_NAME} - _SET_BY_THE_SYSTEM - {*_COPIED, *_PROXIES}
+    used = {*config.origin.variables, ADMIN_KEY_NAME, ENCRYPTION_KEY_NAME}
+    used -= {*_SET_BY_THE_SYSTEM, *_COPIED, *_PROXIES}
     try:
         missing = sorted(name for name in used if name in os.environ and not env_file.variable(name))
     except ValueError as error:

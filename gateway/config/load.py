@@ -18,6 +18,7 @@ from gateway.config.sources import Sources
 from gateway.config.variables import NoValue, expand
 
 ADMIN_KEY_NAME = "TOOLWAY_KEY"
+ENCRYPTION_KEY_NAME = "TOOLWAY_ENCRYPTION_KEY"
 
 _SERVER_SECTIONS = ("redis", "telemetry")  # Only a process that serves needs these.
 _EXPECTED = {
@@ -156,6 +157,7 @@ def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], sources: 
     try:
         state_dir, key = sources.variable("TOOLWAY_STATE_DIR"), sources.variable(ADMIN_KEY_NAME)
         model = sources.variable("TOOLWAY_SEARCH_MODEL")
+        encryption_key = sources.variable(ENCRYPTION_KEY_NAME)
     except ValueError as error:
         raise ConfigError(str(error)) from None
     if model and isinstance(tool_search := data.setdefault("tool_search", {}), dict):
@@ -164,6 +166,8 @@ def _add_outside_settings(data: dict[str, Any], flags: dict[str, Any], sources: 
         server |= {name: value for name, value in flags.items() if value is not None}
         if state_dir:
             server.setdefault("state_dir", state_dir)
+        if encryption_key:
+            server.setdefault("encryption_key", encryption_key)
     if key is None:
         return
     if not key.strip():
