@@ -20,6 +20,7 @@ jobs:
     container:
       image: python:3.11-bookworm
       options: --privileged --init
+      volumes: [/tmp]  # Off the container's overlay, buildah can share layers instead of copying them.
     steps:
       - uses: actions/checkout@v5
         with:
