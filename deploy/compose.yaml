@@ -16,7 +16,7 @@ services:
     environment:
       TOOLWAY_KEY: ${TOOLWAY_KEY:?set it to the key that clients will send}
     ports: ["127.0.0.1:8000:8000"]
-    # The folder is mounted, not the file, so that an editor's save is seen.
+    # The folder is mounted, not the file, so that an editor's save is seen. `state` holds the vault and its key.
     volumes: ["./single:/etc/toolway:ro", "cache:/cache", "state:/state"]
 
   nginx:
@@ -38,11 +38,13 @@ services:
     <<: *toolway
     profiles: [replicas]
     deploy: {replicas: 2}
-    # Compose would demand the last two of every profile, so the gateway is left to say that one is unset.
+    stop_grace_period: 15m10s  # More than this config's server.drain_timeout.
+    # Compose would demand the last three of every profile, so the gateway is left to say that one is unset.
     environment:
       TOOLWAY_KEY: ${TOOLWAY_KEY:?set it to the key that clients will send}
       HOST_KEY: ${HOST_KEY:-}
       REDIS_PASSWORD: ${REDIS_PASSWORD:-}
+      TOOLWAY_ENCRYPTION_KEY: ${TOOLWAY_ENCRYPTION_KEY:-}  # Needed once anyone signs in.
     volumes: ["./replicas:/etc/toolway:ro"]
     depends_on: [host, valkey]
 
@@ -61,7 +63,7 @@ services:
       - valkey-server
       - --requirepass
       - ${REDIS_PASSWORD:-}
-      - --appendonly  # Upstreams' OAuth tokens are kept here.
+      - --appendonly  # Sign-ins and remembered confirmations are kept here.
       - "yes"
       - --client-output-buffer-limit  # A forwarded result can be as large as max_message_bytes.
       - pubsub 256mb 0 0

@@ -1,6 +1,9 @@
 # What each replica serves. A server that keeps state between calls runs once, on the host of host.yaml.
 redis: redis://:${REDIS_PASSWORD}@valkey:6379
 
+server:
+  drain_timeout: 15m  # A stopping replica finishes its long calls, and clients collect them from the others.
+
 upstreams:
   time:
     command: uvx

@@ -1,4 +1,4 @@
-"""The Helm chart: linted, rendered, and checked against the Kubernetes schemas. No cluster runs it."""
+"""The Helm chart: linted, rendered, and checked against the Kubernetes schemas."""
 
 import base64
 import subprocess
@@ -44,10 +44,14 @@ def helm(*arguments, values):
     return subprocess.run(command, input=yaml.safe_dump(values), capture_output=True, text=True)
 
 
-def rendered(values):
+def documents(values):
     done = helm("template", "tools", values=values)
     assert done.returncode == 0, done.stderr
-    return {each["kind"]: each for each in yaml.safe_load_all(done.stdout) if each}
+    return [each for each in yaml.safe_load_all(done.stdout) if each]
+
+
+def rendered(values):
+    return {each["kind"]: each for each in documents(values)}
 
 
 def pod_of(values):
@@ -58,8 +62,8 @@ def pod_of(values):
 def test_it_lints_and_what_it_renders_is_valid_kubernetes(example, tmp_path):
     linted = helm("lint", "--strict", values=EXAMPLES[example])
     assert linted.returncode == 0, linted.stdout
-    resources = rendered(EXAMPLES[example])
-    (manifest := tmp_path / "manifest.yaml").write_text(yaml.safe_dump_all(resources.values()))
+    resources = documents(EXAMPLES[example])
+    (manifest := tmp_path / "manifest.yaml").write_text(yaml.safe_dump_all(resources))
     report = output_of(Path(sys.executable).with_name("kubernetes-validate"), "--strict", manifest)
     assert report.count("passed for resource") == len(resources), report
 
@@ -69,12 +73,34 @@ def test_the_default_config_loads_and_its_drain_fits_in_the_grace_period(tmp_pat
     environ = {name: base64.b64decode(data).decode() for name, data in resources["Secret"]["data"].items()}
     assert environ == KEY["secrets"]
     path = write_config(tmp_path, resources["ConfigMap"]["data"]["config.yaml"])
-    config = load_config(path, host="0.0.0.0", environ={"TOOLWAY_KEY": "key"})
+    config = load_config(path, host="0.0.0.0", environ=environ)
 
     pod = resources["Deployment"]["spec"]["template"]["spec"]
     pause = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
     assert pause + config.server.drain_timeout < pod["terminationGracePeriodSeconds"]
     assert pod["containers"][0]["image"] == f"toolway:{__version__}"
+
+
+@pytest.mark.parametrize(
+    ("drain", "grace"),
+    [("10s", 75), ("500ms", 75), (300, 315), ("90.5 s", 106), ("15m", 915), ("1.5h", 5415), ("${DRAIN}", 75)],
+)
+def test_the_grace_period_grows_with_the_drain(drain, grace):
+    config = yaml.safe_dump({"server": {"drain_timeout": drain}})
+    assert pod_of({**KEY, "config": config})["spec"]["terminationGracePeriodSeconds"] == grace
+
+
+@pytest.mark.parametrize(
+    ("values", "makes_one"),
+    [
+        (EXAMPLES["several"], True),
+        (EXAMPLES["claim"], False),
+        ({"config": SHARED, "secrets": {"TOOLWAY_KEY": "a", "TOOLWAY_ENCRYPTION_KEY": "b"}}, False),
+        ({**KEY, "config": SHARED + "server: {encryption_key: '${MINE}'}"}, False),
+    ],
+)
+def test_an_encryption_key_is_made_only_for_redis_and_only_if_none_is_given(values, makes_one):
+    assert ("tools-toolway-encryption" in str(documents(values))) == makes_one
 
 
 def test_the_pod_is_the_images_user_and_can_write_only_to_the_images_volumes():
@@ -102,7 +128,8 @@ def test_several_replicas_get_a_budget_and_the_config_as_it_was_typed():
 def test_only_what_cannot_be_reloaded_replaces_the_pods():
     before = pod_of(values := {**KEY, "config": "upstreams: {}\n"})
     assert pod_of({**values, "config": "upstreams: {a: {url: 'http://a'}}"}) == before
-    for line in ("redis: redis://cache", "server: {state_dir: /tmp}", "telemetry: {traces: 'http://a'}"):
+    servers = ["server: {state_dir: /tmp}", "server: {encryption_key: '${MINE}'}"]
+    for line in ("redis: redis://cache", *servers, "telemetry: {traces: 'http://a'}"):
         assert pod_of({**values, "config": values["config"] + line}) != before
     assert pod_of({**values, "secrets": {"TOOLWAY_KEY": "another"}}) != before
 
@@ -114,6 +141,7 @@ def test_only_what_cannot_be_reloaded_replaces_the_pods():
         ({**KEY, "replicas": 2}, "put `redis:"),
         ({**KEY, "autoscaling": {"enabled": True}}, "put `redis:"),
         ({**EXAMPLES["several"], "stateClaim": "state"}, "is for one replica"),
+        ({"config": "auth: {login: true}"}, "Sign-ins would end with each pod"),
         ({**KEY, "config": "a: ["}, "is not YAML"),
         ({**KEY, "replicaCount": 2}, "replicaCount"),
     ],

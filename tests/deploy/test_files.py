@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from tests.support.running import environment, free_port, write_config
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
-SECRETS = {"TOOLWAY_KEY": "admin-key", "HOST_KEY": "host-key", "REDIS_PASSWORD": "redis-password"}
+SECRETS = {name: secrets.token_hex(24) for name in ("TOOLWAY_KEY", "HOST_KEY", "REDIS_PASSWORD")}
 EXAMPLES = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text("utf-8"))
 
 
@@ -44,9 +45,29 @@ def test_each_compose_gateway_loads_its_mounted_config_with_its_own_variables(na
     file = Path(service["environment"].get("TOOLWAY_CONFIG", "config.yaml")).name
     config = load_config(Path(mounted, file), host="0.0.0.0", environ=service["environment"])
     assert bool(config.redis) == (name == "replica")
-    assert service["stop_grace_period"] == "1m10s"
-    assert config.server.drain_timeout < 70
+    minutes, seconds = map(int, re.fullmatch(r"(\d+)m(\d+)s", service["stop_grace_period"]).groups())
+    assert 60 * minutes + seconds == config.server.drain_timeout + 10
     assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
+
+
+@pytest.mark.external
+def test_only_the_replicas_get_the_encryption_key_since_the_others_keep_their_own():
+    key = secrets.token_hex(32)
+    found = services("--profile", "replicas", environ={**SECRETS, "TOOLWAY_ENCRYPTION_KEY": key})
+    assert [name for name, service in found.items() if key in json.dumps(service)] == ["replica"]
+    config = load_config(DEPLOY / "replicas/config.yaml", environ=found["replica"]["environment"])
+    assert config.server.encryption_key == key
+
+
+def test_the_encryption_keys_variable_is_a_default_and_may_be_empty(tmp_path):
+    def key_of(server, variable):
+        path = write_config(tmp_path, {"upstreams": {}, "server": server})
+        return load_config(path, environ={"TOOLWAY_ENCRYPTION_KEY": variable}).server.encryption_key
+
+    variable, written = secrets.token_hex(32), secrets.token_hex(32)
+    assert key_of({}, variable) == variable
+    assert key_of({"encryption_key": written}, variable) == written
+    assert key_of({}, "") is None
 
 
 @pytest.mark.external
@@ -91,9 +112,9 @@ async def test_the_manuals_host_gives_each_caller_one_process_through_any_replic
     host = await serve(hosting, SECRETS)
     notes = fronting["upstreams"]["notes"]
     notes["url"] = notes["url"].replace("http://host:8000", host.url)
-    keys = {"keys": {"alice": "alice", "bob": "bob"}}
+    keys = {"keys": {"alice": "alice-key", "bob": "bob-key"}}
     replicas = [await serve({"upstreams": {"notes": notes}, "auth": keys}, SECRETS) for _ in range(2)]
 
-    await (await replicas[0].client(key="alice")).run("notes__remember", {"value": "hers"})
-    clients = [await replicas[1].client(key=key) for key in ("alice", "bob")]
+    await (await replicas[0].client(key="alice-key")).run("notes__remember", {"value": "hers"})
+    clients = [await replicas[1].client(key=key) for key in ("alice-key", "bob-key")]
     assert [await client.run("notes__recall") for client in clients] == ["hers", "nothing"]

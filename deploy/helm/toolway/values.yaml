@@ -16,6 +16,7 @@ config: |
 pins: ""
 
 # The variables that the config reads, and TOOLWAY_KEY. Each source is optional.
+# With `redis:`, the chart makes TOOLWAY_ENCRYPTION_KEY unless you give one.
 secrets: {}         # Put in a Secret by the chart.
 existingSecret: ""  # The name of a Secret of your own.
 env: {}             # Those that are no secret.
@@ -32,7 +33,7 @@ autoscaling:
 maxUnavailable: 1
 
 # A stopping pod serves on for preStopSeconds, until the load balancers have let go of it, and then drains.
-# The grace period must cover that and the config's server.drain_timeout.
+# The chart raises the grace period to cover that and the config's server.drain_timeout.
 preStopSeconds: 5
 terminationGracePeriodSeconds: 75
 
@@ -43,9 +44,11 @@ service:
 
 # Where uvx and npx keep their downloads.
 cacheSizeLimit: 2Gi
-# A PersistentVolumeClaim for one replica's tokens and callers' folders. Without it they end with the pod.
+# A PersistentVolumeClaim for one replica's /state: the vault and its key, confirmations, callers' folders,
+# sandboxes' homes, and remembered listings and search vectors. Without it they end with the pod.
 stateClaim: ""
 
+# The memory limit must hold server.max_memory_bytes, the saved results, the gateway and its stdio servers.
 resources:
   requests: {cpu: 250m, memory: 512Mi}
   limits: {memory: 2Gi}

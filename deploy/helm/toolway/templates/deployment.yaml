@@ -29,7 +29,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+      terminationGracePeriodSeconds: {{ include "toolway.gracePeriod" . }}
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
@@ -60,8 +60,12 @@ spec:
             - {name: {{ $name | quote }}, value: {{ $value | quote }}}
             {{- end }}
           {{- end }}
-          {{- if or .Values.secrets .Values.existingSecret }}
+          {{- if or .Values.secrets .Values.existingSecret (include "toolway.makesKey" .) }}
           envFrom:
+            {{- if include "toolway.makesKey" . }}
+            # It comes first, so that a key in existingSecret wins.
+            - secretRef: {name: {{ include "toolway.name" . }}-encryption}
+            {{- end }}
             {{- with .Values.existingSecret }}
             - secretRef: {name: {{ . | quote }}}
             {{- end }}
