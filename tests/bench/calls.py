@@ -4,7 +4,7 @@ import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from tests.bench.clients import over_http, over_stdio
+from tests.bench.clients import ELICITING, over_http, over_stdio
 from tests.bench.contenders import STDIO_MOCK, TOOLWAYS, mock
 from tests.bench.load import CONCURRENCY, WORK, drive
 from tests.bench.processes import settle
@@ -39,6 +39,8 @@ def plan(rows, contender, upstream):
     for era in contender.eras:
         if upstream.lower() in rows or ("batch" in rows and ours and era == newest):
             yield f"echo, {era} client", "echo", era, {}
+    if upstream.lower() in rows and ours:
+        yield f"echo, {ELICITING} client", "echo", ELICITING, {}
     if "batch" in rows and ours:
         yield "batch of 1", "batch of 1", newest, {}
         yield "batch of 10", "batch of 10", newest, {}
@@ -52,7 +54,8 @@ def plan(rows, contender, upstream):
 
 async def cases_of(instance, upstream, steps):
     contender, pid = instance.contender, instance.process.pid
-    clients = {era: await instance.connect(echo(contender.prefix), era) for era in contender.eras}
+    eras = {*contender.eras, *(era for _, _, era, _ in steps)}
+    clients = {era: await instance.connect(echo(contender.prefix), era) for era in eras}
     await settle(pid)
     await drive(partial(echo(contender.prefix), clients["legacy"]), CONCURRENCY, contender.warm_up)
     cases = []

@@ -12,6 +12,7 @@ from msgspec.json import encode
 MODERN = "2026-07-28"
 LEGACY = "2025-11-25"
 INFO = {"name": "load", "version": "1.0.0"}
+ELICITING = "eliciting"  # In place of an era: a modern client that declares elicitation, as real ones do.
 MODERN_META = {
     "io.modelcontextprotocol/protocolVersion": MODERN,
     "io.modelcontextprotocol/clientInfo": INFO,
@@ -70,7 +71,9 @@ class Client:
     """Requests in either era. A transport supplies `send`, and `exchange`, which gives the reply's bytes."""
 
     def __init__(self, era):
-        self.modern = era == "modern"
+        self.modern, self.meta = era != "legacy", dict(MODERN_META)
+        if era == ELICITING:
+            self.meta["io.modelcontextprotocol/clientCapabilities"] = {"elicitation": {"form": {}, "url": {}}}
         self.ids = itertools.count(1)
         self.notifications = 0
         self.headers = {**HEADERS, "MCP-Protocol-Version": MODERN} if self.modern else dict(HEADERS)
@@ -86,7 +89,7 @@ class Client:
     async def request(self, method, params, *, fails=False):
         """The bytes of a result that has this request's id, and is a tool error exactly if `fails`."""
         if self.modern:
-            params = {**params, "_meta": MODERN_META | params.get("_meta", {})}
+            params = {**params, "_meta": self.meta | params.get("_meta", {})}
         number = next(self.ids)
         raw = await self.exchange({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
         reply = decode(raw)

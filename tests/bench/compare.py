@@ -42,6 +42,7 @@ def parse_arguments():
     parser.add_argument(
         "--seconds", type=above_zero(float, 60), default=0.25, help="of a turn; default: 0.25"
     )
+    parser.add_argument("--peer", choices=[peer.name for peer in PEERS], help="only this one of the peers")
     parser.add_argument("--without-peers", action="store_true", help="only Toolway and the bare proxy")
     return parser.parse_args()
 
@@ -57,7 +58,7 @@ async def measure(run):
 
 def main():
     args = parse_arguments()
-    peers = [] if args.without_peers else PEERS
+    peers = [] if args.without_peers else [peer for peer in PEERS if args.peer in (None, peer.name)]
     for peer in peers:
         peer.package.install()
     use_sentence_model()

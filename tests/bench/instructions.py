@@ -15,6 +15,7 @@ from functools import partial
 import uvloop
 
 from tests.bench.calls import echo, mock_target
+from tests.bench.clients import ELICITING
 from tests.bench.contenders import FLOOR, TOOLWAY, mock_config, toolway_serving
 from tests.bench.load import CONCURRENCY, WORK
 
@@ -64,13 +65,14 @@ async def main():
             async with replace(contender, command=under_callgrind(contender.command)).start(
                 target
             ) as instance:
-                clients = {era: await instance.connect(echo(contender.prefix), era) for era in contender.eras}
+                eras = contender.eras if contender is FLOOR else (*contender.eras, ELICITING)
+                clients = {era: await instance.connect(echo(contender.prefix), era) for era in eras}
                 await control(instance, "--instr=on")
                 for name in [each for each in args.work if contender is not FLOOR or not WORK[each].batch]:
                     for era, client in clients.items():
                         prefix = "hidden__" if WORK[name].batch else contender.prefix
                         instructions = await count(instance, partial(WORK[name], client, prefix))
-                        print(f"{contender.name:12}{name:20}{era:8}{instructions:>12,}")
+                        print(f"{contender.name:12}{name:20}{era:10}{instructions:>12,}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tests.bench.calls import DIRECT
+from tests.bench.clients import ELICITING
 from tests.bench.contenders import FASTMCP_PROXY, FLOOR, PEERS, TOOLWAYS
 from tests.bench.tables import number, print_table
 
@@ -44,15 +45,22 @@ class Targets:
         labels = {era: f"{upstream}, echo, {era} client: CPU µs" for era in ("modern", "legacy")}
         # A peer is taken at its best in either era: the fastest of them speaks only one.
         peer, fastmcp = (self.least(labels.values(), names) for names in (ALL_PEERS, FASTMCP))
+        asked = self.figure(f"{upstream}, echo, {ELICITING} client: CPU µs", peer)
+        yield Target(
+            upstream.lower(),
+            f"Small call, {upstream} upstream, {ELICITING} client: CPU / fastest peer",
+            asked,
+            1,
+        )
         for era, label in labels.items():
             row, name = upstream.lower(), f"Small call, {upstream} upstream, {era} client: CPU"
             to_peer = self.figure(label, peer)
             to_floor = self.figure(label, self.least([label], [FLOOR.name]))
             if upstream == "HTTP":
-                yield Target(row, f"{name} / fastest peer", to_peer, 1 / 2, 1 / 3)
+                yield Target(row, f"{name} / fastest peer", to_peer, 0.36, 0.33)
                 yield Target(row, f"{name} / bare proxy", to_floor, 1.6)
             else:
-                yield Target(row, f"{name} / fastest peer", to_peer, 1, 1 / 2)
+                yield Target(row, f"{name} / fastest peer", to_peer, 0.65, 0.5)
                 yield Target(row, f"{name} / FastMCP's best", self.figure(label, fastmcp), 1 / 5)
                 yield Target(row, f"{name} / bare proxy", to_floor, 2.5)
 
@@ -68,7 +76,7 @@ class Targets:
         direct = self.figure(f"{upstream}, report: CPU µs", peer)
         batch = self.figure(f"{upstream}, report in a batch: CPU µs", peer)
         yield Target("report", f"{name}, direct: CPU / fastest peer", direct, 1, 1 / 2)
-        yield Target("report", f"{name}, mirror dropped: CPU / fastest peer", batch, 1)
+        yield Target("report", f"{name}, mirror dropped: CPU / fastest peer", batch, 1, 0.33)
 
     def latencies(self, upstream):
         name = f"One client, {upstream} upstream"
