@@ -14,11 +14,12 @@ from pathlib import Path
 import aiohttp
 from playwright.async_api import async_playwright, expect
 
+from gateway.config.keys import new_key
 from tests.console.chromium import launch
 from tests.support.running import as_process, eventually
 
 NODE = Path(__file__).parents[1] / "node/node_modules/.bin"
-KEYS = {"laptop": "key-of-the-laptop", "ci": "key-of-the-ci", "ops": {"key": "key-of-ops", "admin": True}}
+KEYS = {"laptop": new_key(), "ci": new_key(), "ops": {"key": new_key(), "admin": True}}
 
 
 def config(folder):
