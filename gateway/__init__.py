@@ -1,3 +1,3 @@
 """Toolway, an async MCP gateway. ``docs/architecture.md`` explains its layers and its vocabulary."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

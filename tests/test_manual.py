@@ -2,6 +2,7 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -57,6 +58,13 @@ def test_a_config_example_loads(tmp_path, example):
 
 def test_ci_runs_the_readmes_test_command():
     assert blocks("sh", PAGES[ROOT / "README.md"])[1] in (ROOT / ".ci/run").read_text()
+
+
+def test_the_architecture_names_the_floors_that_are_enforced():
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    floors = enumerate(reversed(contracts[0]["layers"]), 1)
+    shown = re.findall(r"(?m)^\| (\d) \| `(\w+)", PAGES[ROOT / "docs/architecture.md"])
+    assert set(shown) == {(str(floor), name) for floor, names in floors for name in names.split(" | ")}
 
 
 @pytest.mark.external
