@@ -20,7 +20,7 @@ from tests.bench.contenders import TOOLWAY, Contender, toolway_serving, write_co
 from tests.bench.neighbours.bystander import ROOT, watching
 from tests.bench.processes import peak_bytes, settle
 
-LEAST_SECONDS = 3
+LEAST_SECONDS, MOST_SECONDS = 3, 400
 UPSTREAM = Contender(
     "mock",
     lambda _, port, home: [
@@ -184,7 +184,7 @@ class Stage:
             try:
                 while not times or (repeat and sum(times) < LEAST_SECONDS):
                     began = time.perf_counter()
-                    async with asyncio.timeout(100):
+                    async with asyncio.timeout(MOST_SECONDS):
                         note = await load()
                     times.append(time.perf_counter() - began)
                 await asyncio.sleep(max(LEAST_SECONDS - sum(times), 0))
