@@ -31,6 +31,7 @@ from gateway.importer.values import NewVariables
 from gateway.importer.versions import pinned
 from gateway.network import read_body
 from gateway.protocol.codec import parse
+from gateway.store.files import keep_out_of_git
 from gateway.telemetry.logs import configure_logs
 
 MAX_DOCUMENT_BYTES = 64 * 2**20
@@ -96,9 +97,7 @@ def command(
         notes += ["It was not tried."] if force else _try(config, name)
         if draft.values:
             _append_to_env_file(path.with_name(ENV_FILE), draft.values)
-            notes.append(
-                f"Saved {', '.join(draft.values)} in {ENV_FILE}; keep that file out of version control."
-            )
+            notes.append(f"Saved {', '.join(draft.values)} in {ENV_FILE}, which .gitignore lists.")
         file.change_upstreams({name: draft.settings})
     except ConfigError as error:
         options.fail(f"{error}\nNothing was written.")
@@ -280,6 +279,7 @@ def _append_to_env_file(path: Path, values: dict[str, str]) -> None:
     lines = "".join(f"{name}='{value}'\n" for name, value in quoted.items())
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        keep_out_of_git(path)
         path.touch(0o600)
         saved = path.read_bytes()
         text = saved.decode(encoding := json.detect_encoding(saved), "surrogateescape")

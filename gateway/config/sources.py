@@ -52,7 +52,7 @@ class Sources:
             state = "is not set" if value is None else "is empty"
             # Whatever is suggested for a secret becomes somebody's password.
             advice = "" if looks_secret(name) else f", or give a default: ${{{name}:-default}}"
-            raise NoValue(f"the variable {name} {state}; set it{advice}")
+            raise NoValue(f"the variable {name} {state}; set it in the environment or in {ENV_FILE}{advice}")
         self.used[name] = value
         return value
 

@@ -11,7 +11,7 @@ from joserfc import jwe
 from joserfc.errors import JoseError
 from joserfc.jwk import OctKey
 
-from gateway.store.files import write_private
+from gateway.store.files import keep_out_of_git, write_private
 
 # Unlike AES-GCM, this mode stays safe however many values anonymous clients make us encrypt.
 _HEADER = {"alg": "dir", "enc": "A256CBC-HS512"}
@@ -53,6 +53,7 @@ def secret_in(path: Path) -> str:
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)
         if not path.exists():
+            keep_out_of_git(path)
             write_private(path, f"{secrets.token_hex(32)}\n".encode())
         return path.read_text("ascii", "replace").strip()
     finally:

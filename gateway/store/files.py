@@ -24,3 +24,13 @@ def write_private(path: Path, data: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with replacing(path, data) as draft:
         draft.chmod(0o600)
+
+
+def keep_out_of_git(path: Path) -> None:
+    """List ``path`` in the ``.gitignore`` beside it, since people commit their config's folder."""
+    with path.with_name(".gitignore").open("a+b") as file:
+        file.seek(0)
+        listed, name = file.read(), path.name.encode()
+        if not {name, b"/" + name} & set(listed.splitlines()):
+            separator = b"\n" if listed and not listed.endswith(b"\n") else b""
+            file.write(separator + b"/" + name + b"\n")

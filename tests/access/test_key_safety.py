@@ -48,7 +48,7 @@ def test_a_guessable_key_is_refused_with_the_command_that_makes_one(tmp_path, ke
     ],
 )
 def test_no_default_is_suggested_for_a_secret(tmp_path, config):
-    with pytest.raises(ConfigError, match=r"is not set; set it$"):
+    with pytest.raises(ConfigError, match=r"is not set; set it in the environment or in \.env$"):
         load_config(write_config(tmp_path, config), environ={})
 
 

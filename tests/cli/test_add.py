@@ -49,6 +49,7 @@ def test_a_command_is_pinned_tried_and_removed_without_a_trace(home, registry):
     assert load_config(home / "config.yaml", disable_unset=True).upstreams["notes"].env["API_KEY"] == TOKEN
     assert "9f8Q" not in ran.out + ran.err
     assert (home / ".env").read_text().startswith("MINE=1\n")
+    assert (home / ".gitignore").read_text() == "/.env\n"
     assert run("remove", "notes").code == 0
     assert (home / "config.yaml").read_text() == MINE
 

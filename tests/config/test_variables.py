@@ -57,11 +57,12 @@ def test_every_unset_variable_is_named_with_its_key(problems):
             headers:
               Authorization: Bearer ${env:TOKEN}
     """
-    fix = "set it, or give a default"
+    where = "set it in the environment or in .env"
+    fix = f"{where}, or give a default"
     assert problems(text, TOKEN="").splitlines() == [
         f"3: upstreams.a.url: the variable HOST is not set; {fix}: ${{HOST:-default}}",
         f"3: upstreams.a.url: the variable FOLDER is not set; {fix}: ${{FOLDER:-default}}",
-        "5: upstreams.a.headers.Authorization: the variable TOKEN is empty; set it",
+        f"5: upstreams.a.headers.Authorization: the variable TOKEN is empty; {where}",
     ]
 
 

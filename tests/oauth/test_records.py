@@ -28,6 +28,8 @@ async def test_it_is_private_and_shows_neither_a_token_nor_whose_it_is(site):
     await site.login()
     folder = site.vault_file.parent
     modes = {path.name: path.stat().st_mode & 0o777 for path in [folder, *folder.iterdir()]}
+    assert (folder / ".gitignore").read_text() == "/encryption.key\n"
+    del modes[".gitignore"]
     assert modes == {"state": 0o700, "vault.db": 0o600, "encryption.key": 0o600}
     for text in (*site.authority.access, *site.authority.refresh, site.mock.url):
         assert (text in site.stored(), text.encode() in site.vault_file.read_bytes()) == (True, False)

@@ -57,7 +57,8 @@ async def test_a_redirect_that_could_run_or_mislead_cannot_be_registered(gateway
 async def test_registering_stores_nothing(gateway):
     for _ in range(5):
         await App(gateway).register()
-    assert [path.name for path in gateway.gateway.config.server.state_dir.iterdir()] == ["encryption.key"]
+    stored = {path.name for path in gateway.gateway.config.server.state_dir.iterdir()}
+    assert stored == {"encryption.key", ".gitignore"}
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from gateway.config import load_config
 from gateway.store import MemoryStore, StoreError, memory, open_store
-from gateway.store.files import write_private
+from gateway.store.files import keep_out_of_git, write_private
 from tests.support.running import eventually, write_config
 
 
@@ -30,6 +30,22 @@ def test_a_private_file_is_replaced_whole_and_only_its_owner_reads_it(tmp_path):
     assert path.read_bytes() == b"second"
     assert list(path.parent.iterdir()) == [path]
     assert (path.stat().st_mode & 0o777, path.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (b"dist/", b"dist/\n/.env\n"),
+        (b"dist/\n", b"dist/\n/.env\n"),
+        (b".env.example\n", b".env.example\n/.env\n"),
+        (b".env\r\ndist/\r\n", b".env\r\ndist/\r\n"),
+    ],
+)
+def test_a_secret_file_is_added_to_gitignore_once(tmp_path, before, after):
+    (tmp_path / ".gitignore").write_bytes(before)
+    for _ in range(2):
+        keep_out_of_git(tmp_path / ".env")
+    assert (tmp_path / ".gitignore").read_bytes() == after
 
 
 async def test_large_values_have_a_budget_in_bytes_and_never_push_out_small_ones(monkeypatch):
