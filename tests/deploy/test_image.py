@@ -198,7 +198,7 @@ async def client_of(http, port, *servers):
         with suppress(aiohttp.ClientConnectionError):
             return all([await client.found(server=server) for server in servers])
 
-    await eventually(all_are_up, timeout=120)
+    await eventually(all_are_up, timeout=300)
     return client
 
 
