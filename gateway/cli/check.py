@@ -94,6 +94,10 @@ async def check(config: Config, key: str | None, values: dict[str, str], *, whol
             problems.append(
                 f"Duplicate tool name [{name}]: {owners}; set a `prefix`, or rename or exclude one"
             )
+        warnings += (
+            f"No app's page can call {name}, since that name means more than one tool"
+            for name in catalog.apps.clashes
+        )
     for listing in listings:
         for tool in listing.withheld:
             (problems if tool.pinned else warnings).append(

@@ -11,7 +11,7 @@ from aiohttp import web
 from gateway.upstreams.openapi import backend
 from tests.oauth.authority import CLIENT, Authority
 from tests.openapi.rig import INTEGER, Recorder, body, document, objects, operation, parameter
-from tests.support.client import text_of
+from tests.support.client import envelope, text_of
 from tests.support.running import eventually, toolway, write_config
 
 SHOP = document(
@@ -46,6 +46,25 @@ async def test_a_tool_is_found_by_method_path_or_tag_and_runs_in_a_batch(connect
     (seen,) = service.seen
     assert (seen.method, seen.target, seen.body) == ("POST", "/pets", b'{"age":3}')
     assert (seen.headers["X-Key"], seen.headers["Content-Type"]) == ("the-key", "application/json")
+
+
+async def test_a_script_pages_through_a_list(connect, service):
+    def page(request):
+        number = int(request.query["page"])
+        link = {"Link": f'</pets?page={number + 1}>; rel="next"'} if number < 3 else {}
+        return web.json_response([number], headers=link)
+
+    service.answers["/pets"] = page
+    script = """
+pets, page = [], 1
+while True:
+    answer = await api__list(page=page)
+    pets, page = pets + answer["body"], page + 1
+    if "next" not in answer:
+        return pets
+"""
+    answer = envelope(await (await connect(SHOP)).call("execute_tools", {"script": script}))
+    assert answer.get("value") == [1, 2, 3], answer
 
 
 @pytest.mark.parametrize(

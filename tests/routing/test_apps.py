@@ -9,7 +9,7 @@ from tests.console.chromium import launch
 from tests.support.client import META, listening, text_of
 from tests.support.mock import tool
 from tests.support.programs import NODE_PROGRAMS, output_of
-from tests.support.running import eventually
+from tests.support.running import eventually, toolway, write_config
 from tests.support.teams import callers, keys, refusal
 
 SHOWS_APPS = {"extensions": {META + "ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
@@ -71,7 +71,7 @@ async def test_policy_and_confirmation_hold_for_a_pages_calls(serve, upstream):
     assert up.ran == []
 
 
-async def test_a_name_that_two_servers_pages_use_reaches_neither(serve, upstream):
+async def test_a_name_that_two_servers_pages_use_reaches_neither(serve, upstream, tmp_path):
     other = [tool("map", _meta={"ui/resourceUri": "ui://maps/page"}), tool("zoom")]
     upstreams = {
         "up": {"url": (await upstream(tools=TOOLS)).url},
@@ -80,6 +80,8 @@ async def test_a_name_that_two_servers_pages_use_reaches_neither(serve, upstream
     host = await (await serve(upstreams=upstreams)).client(capabilities=SHOWS_APPS)
     assert (await host.tools()).keys() == {"up__chart", "chart", "maps__map", "map", *META_TOOLS}
     assert await is_unknown(host, "zoom")
+    checked = await toolway("check", "-c", write_config(tmp_path / "check.yaml", {"upstreams": upstreams}))
+    assert "No app's page can call zoom" in checked.stdout
 
 
 async def test_a_host_hears_of_a_new_tool_for_a_page(serve, upstream, version):
