@@ -11,7 +11,8 @@ from typing import Any
 from aiohttp import web
 
 from gateway.routing.runtime import Current
-from gateway.server.http import SLICE_BYTES, HttpFront
+from gateway.server.http import HttpFront
+from gateway.server.http_reply import SLICE_BYTES
 from gateway.telemetry.activity import Activity
 
 BACKLOG = 4096

@@ -14,8 +14,7 @@ from gateway.metatools import batch
 from gateway.metatools.results import Result
 from gateway.metatools.select import SelectError, Selector, select_from
 from gateway.protocol.codec import encode
-from gateway.server import http as front
-from gateway.server import listener
+from gateway.server import http_reply, listener
 from gateway.store import memory
 from tests.support.client import LEGACY, MODERN, RpcFailure, listening, text_of
 from tests.support.mock import TOOLS, stdio, text, tool
@@ -86,7 +85,7 @@ async def test_silent_connections_give_way_to_callers(start, monkeypatch):
 
 
 async def test_unread_answers_stay_within_a_share_and_give_way(start, monkeypatch):
-    monkeypatch.setattr(front, "STALLED_SECONDS", 0.05)
+    monkeypatch.setattr(http_reply, "STALLED_SECONDS", 0.05)
     served, _ = await start(max_memory_bytes=64 * MB)
     (heavy, light), data = await callers(served, "heavy", "light"), served.gateway.budget.data
     call = {"name": "up__large", "arguments": {"size": 9 * MB}}

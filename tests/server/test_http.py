@@ -167,8 +167,8 @@ async def test_a_modern_request_is_checked_in_order(gateway, http):
 
 
 async def test_a_quiet_call_gets_its_headers_early_and_then_comments(gateway, up, monkeypatch):
-    monkeypatch.setattr("gateway.server.http.STREAM_AFTER", 0.02)
-    monkeypatch.setattr("gateway.server.http.KEEP_ALIVE_INTERVAL", 0.02)
+    monkeypatch.setattr("gateway.server.http_reply.STREAM_AFTER", 0.02)
+    monkeypatch.setattr("gateway.server.http_reply.KEEP_ALIVE_INTERVAL", 0.02)
     client = await gateway.client()
     async with client.post(client.message("tools/call", {"name": "up__hold"})) as response:
         assert (response.content_type, response.headers["X-Accel-Buffering"]) == ("text/event-stream", "no")
@@ -179,7 +179,7 @@ async def test_a_quiet_call_gets_its_headers_early_and_then_comments(gateway, up
 
 
 async def test_a_client_that_stops_reading_loses_notifications_and_not_its_answer(gateway, up, monkeypatch):
-    monkeypatch.setattr("gateway.server.http.MAX_UNSENT_BYTES", 1000)
+    monkeypatch.setattr("gateway.server.http_reply.MAX_UNSENT_BYTES", 1000)
     client = await gateway.client()
     flood = [{"method": "stream/chunk", "params": {"text": "x" * 100}}] * 300
 
