@@ -72,6 +72,7 @@ class Approvals:
             "id": key,
             "owner": context.identity.id,
             "caller": context.identity.name,
+            "who": context.identity.display_name,
             "endpoint": context.endpoint,
             "route": context.route,
             "tool": tool,
@@ -87,6 +88,7 @@ class Approvals:
             if webhook := config.approvals.webhook:
                 telling = self._tasks.spawn(self._tell(webhook, request, f"{config.server.base_url}/console"))
             with caller.waiting_for(f"Tool [{tool}] is waiting for an administrator's approval."):
+                caller.detach()
                 return await self._decision_on(request, caller)
         finally:
             del self._waiting[key]
@@ -137,8 +139,9 @@ class Approvals:
     async def _tell(self, webhook: Webhook, request: Json, console: str) -> None:
         """A chat channel has more readers than the console, so the arguments are left out."""
         # Chat services read `text`, and take <...> in it for mentions and links.
-        text = html.escape(f"{request['caller']} asks to run {request['tool']}.", quote=False)
-        body = {name: request[name] for name in ("id", "caller", "endpoint", "tool", "why", "expiresAt")}
+        text = html.escape(f"{request['who']} asks to run {request['tool']}.", quote=False)
+        told = ("id", "caller", "who", "endpoint", "tool", "why", "expiresAt")
+        body = {name: request[name] for name in told}
         body |= {"event": "approval.requested", "url": console, "text": f"{text} Decide at {console}"}
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(WebhookFailed),

@@ -10,6 +10,7 @@ import typer
 from gateway.cli.init import STARTER
 from gateway.cli.options import DEFAULT_CONFIG, AsJson, ConfigPath, fail, printable
 from gateway.config import ConfigError
+from gateway.config.sources import ENV_FILE
 from gateway.importer.importing import EntryReport, Report, import_servers
 
 _APPROVALS = (
@@ -38,7 +39,8 @@ def _describe(report: Report, config: Path) -> str:
     if report.variables:
         lines += [
             "",
-            "Set these variables before you start the gateway, and keep the client's file until then:",
+            f"Set these variables, or put them in {config.with_name(ENV_FILE)} as NAME=VALUE lines. "
+            "Keep the client's file until then:",
         ]
         for needed in report.variables:
             lines += [f"  {needed.name}: {needed.source}", f"    {needed.setting}: {needed.value}"]

@@ -59,7 +59,8 @@ async def try_upstreams(
         try:
             gateway.pool.instance(name, context)
         except Refused as refusal:
-            untried[name] = refusal.message if key else f"{refusal.message} Try --key NAME."
+            has_keys = bool(config.access and config.access.keys)
+            untried[name] = refusal.message + (" Try --key NAME." if has_keys and not key else "")
     with Console(stderr=True).status("Connecting") as status:
         for instance in gateway.pool.instances():
             status.update(f"Waiting for {instance.name}, up to {instance.settings.connect_timeout:g} s")

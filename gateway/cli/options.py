@@ -140,6 +140,11 @@ def pick_key_name(config: Config, name: str | None) -> str | None:
             return None
         usable = [each for each, settings in keys.items() if not settings.metrics]
         name = usable[0] if len(usable) == 1 else None
+    if name is None and not keys:
+        fail(
+            f"The config has no key to act with. Make one with `toolway key add NAME`, "
+            f"and set {KEY_VARIABLE} to it or to a token."
+        )
     if name not in keys:
         problem = "Choose a key with --key NAME" if name is None else f"No key is named [{name}]"
         fail(f"{problem}; the config has: {', '.join(keys) or 'none'}. Or set {KEY_VARIABLE}.")

@@ -124,6 +124,7 @@ class _Walk:
 
     def __init__(self, schema: Schema, max_values: int) -> None:
         self.problems: list[str] = []
+        self._shapes_shown: set[str] = set()
         self._schema, self._values_left = schema, max_values
 
     def visit(self, value: Any, node: Any, path: Path) -> Any:
@@ -194,6 +195,9 @@ class _Walk:
         if len(self.problems) < _MAX_PROBLEMS:
             field = "".join(f"[{step}]" if type(step) is int else f".{step}" for step in path)
             shape = "" if schema is None else f" Expected {_shape(schema)}."
+            if shape in self._shapes_shown:  # Each missing property would repeat its object's whole schema.
+                shape = ""
+            self._shapes_shown.add(shape)
             self.problems.append(f"{field[1:100] or 'arguments'}: {problem}.{shape}")
 
 

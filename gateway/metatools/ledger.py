@@ -35,7 +35,7 @@ class ToolTerms(NamedTuple):
     name: str  # As it is published, which may have hyphens where the script has underscores.
     upstream: str
     concurrent_calls: int | None  # The upstream's limit.
-    asks: bool  # Whether the user may be asked to confirm each call.
+    asks: bool  # Whether the user may be asked to confirm a call, or to connect their account for it.
 
 
 class Toolbox(Protocol):

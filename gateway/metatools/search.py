@@ -99,8 +99,10 @@ async def search_tools(
     if weak and on_weak and not search.offset:
         on_weak(search.query, found[0].name if found else None)
     found, made = found[search.offset :], _Answer(limit)
-    made.add("unavailable", view.unavailable(), min(limit // 2, made.room - _SHORTEST_ENTRY * bool(found)))
-    made.add("connect", view.links_to_connect().items(), made.room // 2, dict)
+    links = view.links_to_connect()
+    down = [name for name in view.unavailable() if name not in links]
+    made.add("unavailable", down, min(limit // 2, made.room - _SHORTEST_ENTRY * bool(found)))
+    made.add("connect", links.items(), made.room // 2, dict)
     words = set(_NAME.findall(search.query))
     if is_default:
         _add_best(made, found, words, most=1 if weak else DEFAULT_LIMIT)
@@ -170,7 +172,10 @@ def _purposes(view: Searchable) -> list[tuple[str, str]]:
 
     def topics(upstream: str) -> str:
         names = " ".join(tool.short_name for tool in view.catalog.searchable_in(upstream)[:100])
-        words = Counter(word.lower().removesuffix("s") for word in _TOPIC.findall(names))
+        found = [word.lower() for word in _TOPIC.findall(names)]
+        # A plural counts as its singular only if that occurs too, so that `status` stays a word.
+        singulars = {f"{word}s": word for word in found}
+        words = Counter(singulars.get(word, word) for word in found)
         return ", ".join(
             [word for word, _ in words.most_common(15) if word not in {*_NO_TOPICS, upstream}][:7]
         )

@@ -36,6 +36,16 @@ class Identity:
         """Name the owner of sign-ins and secrets. A key's name can pass to another, so the key counts too."""
         return f"{self.id} {self.key_digest[:8].hex()}" if self.key_digest else self.id
 
+    @property
+    def display_name(self) -> str:
+        """Return a name that people know, since a provider's subject is often just a number.
+
+        Its owner may be able to choose it, so it is only ever shown, and decides nothing.
+        """
+        names = ("email", "preferred_username", "name") if self.signed_in else ()
+        values = (value for name in names for value in self.claim(name))
+        return next((value[:100] for value in values if value and value.isprintable()), self.name)
+
     def claim(self, name: str) -> list[str]:
         """A claim's values as text, whether it holds one or a list."""
         value = self.claims.get(name)
@@ -131,9 +141,8 @@ class Caller(ABC):
 
     @contextmanager
     def waiting_for(self, sentence: str) -> Iterator[None]:
-        """Mark a wait for someone other than the caller. The work is detached, and its status says why."""
+        """Mark a wait for a person outside the client. The work's status says why, and it delays no drain."""
         self.waits += (sentence,)
-        self.detach()
         began = time.monotonic()
         try:
             yield

@@ -43,6 +43,8 @@ class Audit(Step):
             if call.audit.get("reason") == "not_found" and call.method == TOOL and self._is_published(name):
                 call.audit["reason"] = "policy"  # The caller is told only that there is no such tool.
         context, seconds = call.caller.context, time.perf_counter() - call.started
+        if context.identity.signed_in:
+            call.audit["who"] = context.identity.display_name
         self._activity.record(
             context.identity.name,
             context.endpoint,

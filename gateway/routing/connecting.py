@@ -59,8 +59,10 @@ class Connect(Step):
             if (await caller.ask(ELICIT, question)).get("action") != "accept":
                 raise refusal
             # Accepting only means that the page was opened.
-            async with asyncio.timeout(self._current.runtime.config.questions.timeout):
-                await self._until_connected(call, instance)
+            reason = f"The user has to finish at {link} before the server [{instance.name}] can be used."
+            with caller.waiting_for(reason):
+                async with asyncio.timeout(self._current.runtime.config.questions.timeout):
+                    await self._until_connected(call, instance)
         except (RpcError, TimeoutError):
             raise refusal from None
         if not caller.modern:

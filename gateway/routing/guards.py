@@ -33,6 +33,10 @@ def may_need_approval(config: Config, tool: Tool | None) -> bool:
     return any(guard.then == "approve" for guard in guards_of(config, tool).values())
 
 
+def may_need_confirmation(config: Config, tool: Tool | None) -> bool:
+    return any(guard.then == "confirm" for guard in guards_of(config, tool).values())
+
+
 class CheckGuardedArguments(Step):
     """Makes sure that a guard reads the arguments as the upstream will."""
 

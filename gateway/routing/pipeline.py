@@ -95,9 +95,12 @@ class Pipeline:
         while call.outcome is None:
             plan, call.sent = self._all_steps, False
             try:
-                if wait:
-                    await wait()
-                call.started, step = time.perf_counter(), None
+                try:
+                    if wait:
+                        await wait()
+                finally:  # A person's time is not the call's latency, however the wait ends.
+                    call.started = time.perf_counter()
+                step = None
                 plan = self._plan(call, target := await self._resolver.resolve(call))
                 for step in plan.run:
                     if wait := await step(call, target):

@@ -22,7 +22,7 @@ from gateway.protocol.messages import list_in, tool_error
 from gateway.routing.audit import new_batch_id
 from gateway.routing.call import COMPLETION, PROMPT, RESOURCE, TOOL, Call, Target
 from gateway.routing.description import description_of, listed_tools, listed_tools_with_apps
-from gateway.routing.guards import may_need_approval
+from gateway.routing.guards import may_need_approval, may_need_confirmation
 from gateway.routing.pipeline import Pipeline
 from gateway.routing.resources import not_found
 from gateway.routing.runtime import Current
@@ -247,7 +247,12 @@ class PipelineToolbox:
         target = await self.pipeline.check(self._call(name, {}, self.caller.report_progress))
         limits = target.view.config.upstreams[target.upstream].limits
         tool, can_ask = target.tool, "elicitation" in self.caller.capabilities
-        asks = bool(tool and (tool.confirm or (tool.destructive and can_ask)))
+        instance = target.view.instances.get(target.upstream)
+        asks = (
+            bool(instance and instance.not_connected)
+            or bool(tool and (tool.confirm or (tool.destructive and can_ask)))
+            or may_need_confirmation(target.view.config, tool)
+        )
         return ToolTerms(target.label, target.upstream, limits.concurrent_calls, asks)
 
     def _call(

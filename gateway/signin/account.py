@@ -96,7 +96,8 @@ class AccountPage:
         if query.get("for") != addressee(session.identity):
             log.warning("account.foreign_link", caller=session.identity.name)
             raise Problem(
-                f"This link was made for someone else, and you are signed in as {session.display_name}. "
+                "This link was made for someone else, "
+                f"and you are signed in as {session.identity.display_name}. "
                 "Nothing was connected. If it came from your own client, sign out and open it again.",
                 403,
             )
@@ -224,7 +225,7 @@ class AccountPage:
             self._browsers.base_url,
             "Your account",
             tag("main", *content),
-            tag("span", session.display_name, class_="quiet"),
+            tag("span", session.identity.display_name, class_="quiet"),
             *([tag("a", "Console", href=f"{self._browsers.base_url}/console")] * session.identity.admin),
             self._browsers.sign_out_form(session, "Sign out"),
         )

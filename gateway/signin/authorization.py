@@ -131,7 +131,7 @@ class AuthorizationServer:
         client = asked.client
         origin = f"Published by {client.document_host}" if client.document_host else "Not verified"
         rows = [
-            ("As", session.display_name),
+            ("As", session.identity.display_name),
             ("Endpoint", self._issuer + asked.path if asked.path else f"All of {self._issuer}"),
             ("Access goes to", _destination(asked.redirect_uri)),
             ("Its name", origin),

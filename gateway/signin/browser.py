@@ -47,11 +47,6 @@ class Session:
         """No other site can know this, so a form that carries it came from one of our pages."""
         return digest(f"form {self.grant}")
 
-    @property
-    def display_name(self) -> str:
-        names = ("email", "preferred_username", "name") if self.identity.signed_in else ()
-        return next((value for name in names for value in self.identity.claim(name)), self.identity.name)
-
     def form(self, action: str, *content: Html | None, **hidden: str) -> Html:
         values = {**hidden, "form_token": self.form_token}
         inputs = (tag("input", type="hidden", name=name, value=value) for name, value in values.items())
@@ -192,7 +187,8 @@ class Browsers:
                 person.grants.clear()
             person.key_digest, person.provider = proven.key_digest, proven.provider
             person.grants[grant] = Grant(now, now + SESSION_SECONDS)
-        log.info("login.signed_in", caller=identity.name, by="provider" if proven.provider else "key")
+        by = "provider" if proven.provider else "key"
+        log.info("login.signed_in", caller=identity.name, who=identity.display_name, by=by)
         cookie = self._vault.seal("session", Reference(identity.person, grant, now + SESSION_SECONDS))
         return self.with_cookie(redirect(self.base_url + return_path), "session", cookie, SESSION_SECONDS)
 

@@ -185,7 +185,8 @@ def test_no_secret_is_written_or_shown_and_a_second_import_adds_nothing(mover, s
     output = mover.run(LISTS / sample).output
     written = mover.config.read_text()
     assert "hush" not in output + written
-    assert "Set these variables" in output
+    assert "Set these variables, or put them in " in output
+    assert ".env as NAME=VALUE lines" in output
     assert "approvals and deny rules no longer apply" in output
     assert mover.run(LISTS / sample).output.startswith("Added 0 of")
     assert mover.config.read_text() == written

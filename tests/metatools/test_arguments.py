@@ -116,6 +116,11 @@ def test_the_error_names_the_field_and_its_shape_after_earlier_calls_ran(rig, ar
     assert [call["name"] for call in rig.calls] == ["reply"]
 
 
+def test_several_mistakes_show_their_schema_once(rig):
+    message = said(rig.execute(("up__plot", {"title": "", "points": [{}, {}]})))
+    assert (message.count("is a required property"), message.count("Expected")) == (2, 1)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

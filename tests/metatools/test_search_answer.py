@@ -148,7 +148,7 @@ async def test_a_weak_match_says_what_each_server_is_for(serve, upstream, era):
         "info": introduce(await server("b"), "Not this.", description="Tracks parcels."),
         "prose": introduce(await server("c"), "# Title\n\nReads the\nweather. Then more.\n- A point"),
         "titled": introduce(await server("pay_all"), "Call pay_all first.", title="Payroll"),
-        "silent": introduce(await server("list_invoices", "getInvoice", "send_quote")),
+        "silent": introduce(await server("list_invoices", "getInvoice", "send_quote_status")),
     }
     client = await (await serve(upstreams=upstreams, tool_search=KEYWORD)).client()
     answer = await client.search("xylophone")
@@ -158,7 +158,7 @@ async def test_a_weak_match_says_what_each_server_is_for(serve, upstream, era):
         "info": "Tracks parcels",
         "prose": "Reads the weather",
         "titled": "Payroll",
-        "silent": "invoice, send, quote",
+        "silent": "invoice, send, quote, status",
     }
     assert "info (Tracks parcels), prose (Reads" in (await client.tools())["search_tools"]["description"]
     assert "weak" not in await client.search("send quote")

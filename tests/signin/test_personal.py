@@ -10,7 +10,7 @@ from aiohttp import web
 from gateway.config import ConfigError, load_config
 from tests.oauth.authority import CLIENT
 from tests.signin.rig import App
-from tests.support.client import LEGACY, listening
+from tests.support.client import LEGACY, envelope, listening
 from tests.support.mock import stdio
 from tests.support.running import eventually, write_config
 from tests.support.teams import KEYWORD, callers, is_running, keys, knock, whoami
@@ -69,6 +69,35 @@ async def test_the_first_call_asks_and_then_carries_on(team, browser, version):
     assert completed == ([{"elicitationId": asked[0]["elicitationId"]}] if version == LEGACY else [])
 
 
+async def test_a_scripts_parallel_calls_ask_once_and_a_long_wait_says_why(team, browser, version):
+    await team.reload({**team.settings, "tool_search": {**KEYWORD, "wait": 0.2}})
+    asked = []
+
+    async def answer(method, params):
+        asked.append(params["url"])
+        return {"action": "accept"}
+
+    async def execute(**arguments):
+        return envelope(await client.call("execute_tools", arguments))
+
+    async def collect():
+        return await execute(calls=[{"name": "gateway__read_result", "arguments": {"id": first["resultId"]}}])
+
+    async def waits_at_the_link():
+        message = (await collect())["error"]["message"]
+        return asked and f"The user has to finish at {asked[0]} " in message
+
+    async def value():
+        return (await collect()).get("value")
+
+    client = await team.client(version, key="alice-key", answer=answer)
+    first = await execute(script="return await asyncio.gather(*[up__echo(text=each) for each in 'abc'])")
+    await eventually(waits_at_the_link)
+    await browser.sign_in(asked[0], "alice-key")
+    await browser.press("Connect up")
+    assert (await eventually(value), len(asked)) == (["a", "b", "c"], 1)
+
+
 async def test_a_call_that_waited_is_still_checked_against_the_policy(team, browser):
     team.settings["auth"]["keys"]["alice"]["deny"] = "up/echo"
     await team.reload(team.settings)
@@ -101,6 +130,7 @@ async def test_each_caller_has_their_own_token_and_listing(team, browsers, http)
 
     found = await bob.search("echo")
     assert (found["tools"], found["connect"]) == ([], {"up": link_in(await bob.run("up__echo", HI))})
+    assert "unavailable" not in found
     assert "up" not in json.dumps(await carol.search("echo"))
     assert team.gateway._upstreams_up() == {"up": True}  # That Bob has not connected is no outage.
 

@@ -41,7 +41,8 @@ function remove(id) {
   movedAt = performance.now();
 }
 
-function card({ id, tool, caller, endpoint, route, why, at, expiresAt, own, arguments: text }) {
+function card({ id, tool, caller, who, endpoint, route, why, at, expiresAt, own, arguments: text }) {
+  const person = who === caller ? caller : `${who} (${caller})`;
   const expiry = html("span", { class: "state warn" });
   const problem = html("p", { class: "bad", role: "alert" });
   const note = html("input", { type: "text", maxlength: 500, placeholder: "A note for the caller, if you refuse" });
@@ -70,8 +71,8 @@ function card({ id, tool, caller, endpoint, route, why, at, expiresAt, own, argu
   const size = `${count(spelled.split("\n").length, "line")}, ${count(spelled.length, "character")}`;
   const node = html(
     "article",
-    { class: "approval", "aria-label": `${caller} asks to run ${tool}` },
-    html("header", {}, html("p", {}, html("b", {}, caller), " asks to run ", html("code", {}, tool)), expiry),
+    { class: "approval", "aria-label": `${person} asks to run ${tool}` },
+    html("header", {}, html("p", {}, html("b", {}, person), " asks to run ", html("code", {}, tool)), expiry),
     html("p", { class: "quiet" }, [why, `At ${timeOfDay(at)}, on ${place}.`].join(" ").trim()),
     html("pre", { tabindex: 0, role: "group", "aria-label": "Arguments" }, coloured(spelled)),
     html(

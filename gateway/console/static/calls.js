@@ -37,8 +37,8 @@ function drawCalls() {
 }
 
 /** When, by whom and where. It stands under the name, so that it fits a phone too. */
-export function origin({ at, caller, endpoint }) {
-  return html("p", { class: "origin" }, `${timeOfDay(at)} \u00b7 ${caller} \u00b7 ${endpoint}`);
+export function origin({ at, caller, endpoint, details }) {
+  return html("p", { class: "origin" }, `${timeOfDay(at)} \u00b7 ${details?.who ?? caller} \u00b7 ${endpoint}`);
 }
 
 function row(call) {
