@@ -53,8 +53,11 @@ class Lines:
         self._partial = _Collected(limit)
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        lines = chunk.split(b"\n")
-        rest = lines.pop()
+        first, ended, rest = chunk.partition(b"\n")  # On a long line, it is far faster than ``split``.
+        lines, rest = ([first], rest) if ended else ([], first)
+        if b"\n" in rest:
+            lines += rest.split(b"\n")
+            rest = lines.pop()
         if len(chunk) > self._limit:
             lines = [Oversized(line) if len(line) > self._limit else line for line in lines]
         if lines and self._partial.size:
