@@ -199,7 +199,8 @@ class LegacyQuestions:
             self._deliver(reply)
         elif owner:
             try:
-                await self._answers.send(owner, reply)
+                if not await self._answers.send(owner, reply) and self._bus.has_peers:
+                    raise StoreError("The replica that asked this question cannot be reached.")
             except StoreError as error:  # Only the status can tell the client that its answer did not arrive.
                 raise BadRequest(str(error), errors.INTERNAL_ERROR, status=503) from None
 

@@ -61,7 +61,8 @@ class Forwarding:
         self._messages = bus.topic("retry.message", self._on_message)
         self._outcomes = bus.topic("retry.outcome", self._on_outcome)
 
-    async def request(self, owner: str, request: Json, sink: Sink) -> Json:
+    async def request(self, owner: str, request: Json, sink: Sink, *, repeatable: bool = False) -> Json:
+        """A ``repeatable`` request is sent again if it, or its outcome, is lost on the way."""
         if owner == self._bus.name:
             return await self._serve_here(request, sink)
         if not self._bus.has_peers:
@@ -77,7 +78,9 @@ class Forwarding:
                 self._cancellations.post(owner, {"ticket": ticket})
         if not forwarded.outcome.done():
             raise InvalidParams(OWNER_GONE)
-        if "error" in (outcome := forwarded.outcome.result()):
+        if (outcome := forwarded.outcome.result()).get("lost") and repeatable:
+            return await self.request(owner, request, sink, repeatable=True)
+        if "error" in outcome:
             raise RpcError.of(outcome["error"])
         return dict(outcome["result"])
 
@@ -120,7 +123,7 @@ class Forwarding:
         if body["ticket"] in self._serving:
             self._alive.post(body["sender"], {"ticket": body["ticket"]})
         else:  # The request, or its outcome, was lost on the way.
-            self._finish(body, {"error": InvalidParams(UNKNOWN_STATE).body()})
+            self._finish(body, {"error": InvalidParams(UNKNOWN_STATE).body(), "lost": True})
 
     def _finish(self, request: Json, outcome: Json) -> None:
         self._outcomes.post(request["sender"], {"ticket": request["ticket"], **outcome}, vital=True)

@@ -378,7 +378,7 @@ class Jobs:
         if not status:
             with suppress(InvalidParams):  # Its replica is gone.
                 request = {"job": job_id, "owner": context.owner, "order": order}
-                status = await self._forwarding.request(replica, request, Sink())
+                status = await self._forwarding.request(replica, request, Sink(), repeatable=True)
         # The job may have ended between the two looks.
         if status := status or await self._stored_outcome(context, job_id):
             return status

@@ -71,6 +71,26 @@ async def test_questions_are_answered_through_the_other_replica(either, upstream
         assert up.ran == ["echo", "ask", "ask", "recall"]
 
 
+async def test_an_answer_that_its_replica_did_not_hear_is_refused_and_can_be_sent_again(
+    pair, upstream, monkeypatch
+):
+    async def status_of_answering(question):
+        async with there.post({"jsonrpc": "2.0", "id": question["id"], "result": ACCEPT}) as response:
+            return response.status
+
+    monkeypatch.setattr(bus, "SECOND_TRY_AFTER", 0)
+    await pair.start(upstreams={"up": {"url": (await upstream()).url}})
+    here, there = await on_each(pair, LEGACY, capabilities=ASKABLE)
+    async with here.post(here.message("tools/call", batch("ask"))) as response:
+        question = await anext(messages := messages_in(response))
+        with monkeypatch.context() as unsubscribed:  # As just after a restart of Redis.
+            unsubscribed.setattr(pair.store, "listeners", [])
+            assert await status_of_answering(question) == 503
+        assert await status_of_answering(question) == 202
+        (reply,) = [each async for each in messages]
+    assert envelope(reply["result"])["ok"]
+
+
 async def test_a_forwarded_retry_streams_its_progress_and_works_once_for_its_caller(either, upstream):
     up = await upstream()
     await either.start(upstreams={"up": {"url": up.url}}, auth=KEYS)

@@ -44,6 +44,24 @@ async def test_a_task_is_polled_and_cancelled_through_the_other_replica(either, 
     assert envelope((await task_with(there, finished, "completed"))["result"])["ok"]
 
 
+async def test_a_poll_whose_outcome_redis_loses_is_sent_again(pair, upstream, monkeypatch):
+    async def losing_one_outcome(channel, message):
+        if b'"retry.outcome"' in message and not lost:
+            lost.append(message)
+            return 0
+        return await publish(channel, message)
+
+    await pair.start(upstreams={"up": {"url": (up := await upstream()).url}}, tool_search=SOON)
+    here, there = await on_each(pair, capabilities=WITH_TASKS)
+    task = await here.call("execute_tools", {"calls": [{"name": HOLD[0], "arguments": HOLD[1]}]})
+    lost, publish = [], pair.store.publish
+    monkeypatch.setattr(pair.store, "publish", losing_one_outcome)
+    monkeypatch.setattr("gateway.server.forwarding.CHECK_INTERVAL", 0.2)
+    assert (await there.request("tasks/get", {"taskId": task["taskId"]}))["status"] == "working"
+    assert lost
+    release(up)
+
+
 @pytest.mark.external
 async def test_a_drained_replica_leaves_its_outcome_and_a_killed_one_leaves_it_unknown(cluster, upstream):
     await cluster.start(upstreams={"up": {"url": (up := await upstream("modern")).url}}, tool_search=SOON)
