@@ -223,7 +223,7 @@ class _Rewriter(ast.NodeTransformer):
         if path in _INSTEAD or owner in _STOOD_IN_FOR:
             _refuse_missing(path, node)
         if isinstance(getattr(_TYPES.get(owner), node.attr, None), MethodDescriptorType):  # As in str.lower.
-            return _filled(f"lambda self, *rest: self.{node.attr}(*rest)", node)
+            return _filled(f"lambda self, *rest, **named: self.{node.attr}(*rest, **named)", node)
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.Call:
@@ -268,6 +268,8 @@ class _Rewriter(ast.NodeTransformer):
         for target in node.targets:
             if isinstance(target, ast.Subscript) and not isinstance(target.slice, ast.Slice):
                 statements.append(ast.Expr(_filled("A.pop(B)", node, A=target.value, B=target.slice)))
+            elif isinstance(target, ast.Subscript) and getattr(target.slice, "step", None):
+                _refuse("del takes no slice with a step. Build a new list of the items to keep.", node)
             elif isinstance(target, ast.Subscript | ast.Name):
                 statements.append(
                     ast.Assign([target], _filled("None" if isinstance(target, ast.Name) else "[]", node))
@@ -332,11 +334,18 @@ def _rename_shadowing_variables(tree: ast.Module) -> None:
             continue
         targets = [each for generator in node.generators for each in ast.walk(generator.target)]
         if names := _BUILTINS & {name for each in targets for name in _names_bound_by(each)}:
-            for each in _repeated_in(node):
+            repeated = _repeated_in(node)
+            for each in repeated.difference(*map(_parameters_used_in, repeated)):
                 if isinstance(each, ast.Name) and each.id in names:
                     each.id += _RENAMED
-                elif isinstance(each, ast.arg) and each.arg in names:
-                    each.arg += _RENAMED
+
+
+def _parameters_used_in(node: ast.AST) -> list[ast.Name]:
+    """A lambda's parameters keep their names, since a call may give them by name."""
+    if not isinstance(node, ast.Lambda):
+        return []
+    own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)}
+    return [each for each in ast.walk(node.body) if isinstance(each, ast.Name) and each.id in own]
 
 
 def _repeated_in(node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> set[ast.AST]:
