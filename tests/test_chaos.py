@@ -25,11 +25,13 @@ def many_files():
 @pytest.mark.external
 @pytest.mark.timeout(400)
 async def test_a_short_chaos_run_loses_nothing_and_leaks_nothing(tmp_path):
-    figures = await chaos(tmp_path, calls=6000, clients=50, seed=1, calls_per_fault=500)
+    figures = await chaos(tmp_path, calls=6000, clients=50, seed=1, calls_per_fault=180)
     assert figures["problems"] == []
     assert sum(figures["outcomes"].values()) == 6000
     assert figures["outcomes"]["answered"] > 1500
     assert figures["outcomes"]["outcome unknown"] > 0
+    assert figures["answered"].keys() >= {"script", "long_call", "task", "question"}
+    assert figures["token refreshes"] > 1
 
 
 @pytest.mark.external
