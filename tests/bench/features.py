@@ -9,6 +9,7 @@ the mock upstream. Memory is the gateway's peak, and the part of it that the job
 
 import asyncio
 import itertools
+import json
 import math
 import signal
 import statistics
@@ -22,6 +23,7 @@ import uvloop
 import yaml
 from msgspec.json import decode
 
+from tests.bench import configured
 from tests.bench.calls import echo, mock_target
 from tests.bench.catalogs import mock_with, prefixes, toolway_with, until_found
 from tests.bench.clients import HttpClient, expect, http_session, over_stdio
@@ -171,6 +173,36 @@ def through(front, job):
     return feature
 
 
+def on_both_fronts(name, label, size, job):
+    """The rows of a job from `configured`."""
+
+    async def feature(on_stdio, size, rounds):
+        async with configured.Front(on_stdio) as front:
+            run = await job(front, size)
+            return await timed(run, front.pid, rounds)
+
+    return [(name, label, size, partial(feature, False)), (name, "  on stdio", size, partial(feature, True))]
+
+
+async def remembered(tools, rounds):
+    """A second start before lazy servers, until a tool of the last one is found."""
+    seconds, last = [], f"{prefixes(tools)[-1]}__report"
+    async with mock_with(tools) as (_, config):
+        with scratch_folder() as state:
+            config["server"] = {"state_dir": str(state)}
+            for settings in config["upstreams"].values():
+                settings["lazy"] = True
+            for _ in range(rounds + 1):
+                began = time.perf_counter()
+                async with serving(config) as gateway:
+                    await gateway.connect(partial(until_found, tools=[last]))
+                    seconds.append(time.perf_counter() - began)
+                    await settle(gateway.process.pid)
+                    peak = peak_bytes(gateway.process.pid)
+            expect(len(list(state.glob("cache/*.listing"))) == len(prefixes(tools)), "a listing was not kept")
+    return seconds[1:], math.nan, peak
+
+
 async def reload(tools, rounds):
     async with toolway_with(tools) as (upstream, gateway, client):
         config = yaml.safe_load((gateway.home / "config.yaml").read_text())
@@ -211,11 +243,13 @@ async def console(tools, rounds):
         return await timed(run, gateway.process.pid, rounds)
 
 
-async def command(arguments, config, expected, rounds):
+async def command(arguments, config, expected, rounds, files=None):
     seconds, peak = [], 0
     with scratch_folder() as home:
-        write_config(config, home)
+        for name, content in (files or {}).items():
+            (home / name).write_text(content)
         for _ in range(rounds):
+            write_config(config, home)
             began = time.perf_counter()
             with running([*TOOLWAY_COMMAND, *arguments], home) as process:
                 # Sampled, because the peak that wait4(2) gives starts at that of the parent.
@@ -231,6 +265,44 @@ async def command(arguments, config, expected, rounds):
 async def check(tools, rounds):
     async with mock_with(tools) as (_, config):
         return await command(["check"], config, prefixes(tools)[-1], rounds)
+
+
+async def secrets_check(count, rounds):
+    """Each upstream has one secret in `.env` and one in a file."""
+    async with mock_with(3) as (upstream, _):
+        headers = [{"X-A": f"${{TOKEN_{n}}}", "X-B": f"${{file:secret{n}}}"} for n in range(count)]
+        place = {"url": f"{upstream.origin}/mcp/0"}
+        config = {"upstreams": {f"up{n}": {**place, "headers": each} for n, each in enumerate(headers)}}
+        files = {f"secret{n}": f"file-{n}-Hq2xVn9RbT4" for n in range(count)}
+        files[".env"] = "".join(f"TOKEN_{n}=env-{n}-Hq2xVn9RbT4\n" for n in range(count))
+        return await command(["check"], config, f"up{count - 1}", rounds, files)
+
+
+def importing(file, place, entry):
+    """`entry` gives one server as the client writes it. The commands are never run."""
+
+    async def feature(count, rounds):
+        servers = {f"s{n}": entry(f"server-{n}", {"API_TOKEN": f"t{n}-Hq2xVn9RbT4"}) for n in range(count)}
+        content = (yaml.safe_dump if file.endswith(".yaml") else json.dumps)({place: servers})
+        return await command(
+            ["import", file], {"upstreams": {}}, f"Added {count} of", rounds, {file: content}
+        )
+
+    return feature
+
+
+IMPORTS = {
+    "opencode": importing(
+        "opencode.json", "mcp", lambda name, env: {"type": "local", "command": [name], "environment": env}
+    ),
+    "Zed": importing("settings.json", "context_servers", lambda name, env: {"command": name, "env": env}),
+    "Goose": importing(
+        "goose.yaml", "extensions", lambda name, env: {"type": "stdio", "cmd": name, "envs": env}
+    ),
+    "Cline": importing(
+        "cline_mcp_settings.json", "mcpServers", lambda name, env: {"command": name, "env": env}
+    ),
+}
 
 
 async def usage(_, rounds):
@@ -260,6 +332,21 @@ FEATURES = [
     ("stdio", "stdio front: small calls, one after another", 200, through(stdio_front, small_calls)),
     ("stdio", "stdio front: progress notifications", 2_000, through(stdio_front, progress)),
     ("stdio", "stdio front: a result and its mirror, MB each", 2, through(stdio_front, large_result)),
+    *on_both_fronts("long", "Long calls at once, detached and collected", 50, configured.long_calls),
+    *on_both_fronts("tasks", "Calls at once, polled as tasks", 50, configured.polled_tasks),
+    *on_both_fronts("tasks", "Upstream tasks of 100 ms at once", 50, configured.upstream_tasks),
+    *on_both_fronts("apps", "tools/list and one page, among Apps", 100, configured.apps),
+    *on_both_fronts("skills", "skills/list, skills of five files", 100, configured.skills_list),
+    *on_both_fronts("skills", "A search among them", 100, configured.skills_search),
+    *on_both_fronts("guards", "100 calls in turn, past guards", 10, configured.many_guards),
+    *on_both_fronts("guards", "One call past three guards, rows", 1_000, configured.guarded_rows),
+    *on_both_fronts("hook", "Calls in turn, with the hook before and after", 50, configured.hooked_calls),
+    *on_both_fronts("hook", "One such call, rows", 1_000, configured.hooked_rows),
+    *on_both_fronts("confirm", "Calls in turn, each confirmed", 50, configured.confirmed_calls),
+    *on_both_fronts("secrets", "20 errors of 20 KB, among secrets", 10, configured.hidden_secrets),
+    ("secrets", "toolway check, upstreams with two secrets each", 20, secrets_check),
+    ("remembered", "A second start until a search answers, lazy tools", 1_000, remembered),
+    *(("import", f"toolway import from {name}, servers", 50, each) for name, each in IMPORTS.items()),
 ]
 HEADERS = ["Feature", "Size", "ms", "Peak MB", "Added MB", "x10: ms", "Peak MB", "Added MB", "Growth of time"]
 
