@@ -170,7 +170,7 @@ class Traffic:
         return UNKNOWN
 
     def judge_batch(self, answer, calls):
-        entries, results = [arguments["entry"] for _, arguments in calls], answer["results"]
+        entries, results = [arguments["entry"] for _, arguments in calls], answer.get("results", [])
         outcomes = [self.judge(result, each, each) for result, each in zip(results, entries, strict=False)]
         if kind_of(answer) == "Cancelled":
             self.did_not_run.update(entries[len(results) + len(answer.get("unfinished", ())) :])
