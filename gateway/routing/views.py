@@ -146,6 +146,14 @@ class View:
     async def find(self, query: str, server: str, count: int) -> Found:
         upstream = self._upstream_called(server) if server else ""
         await self.settle([upstream] if upstream else self.searched)
+        while True:
+            # An upstream that comes up meanwhile would be neither searched nor reported as unavailable.
+            missing = self.unavailable().keys()
+            found = await self._rank(query, upstream, count)
+            if not missing or missing <= self.unavailable().keys():
+                return found
+
+    async def _rank(self, query: str, upstream: str, count: int) -> Found:
         catalog, shared = self.catalog, _shared_listings(self.config, self.endpoint, self._pool)
         if not catalog.has_masks:
             await asyncio.to_thread(catalog.masks)

@@ -92,3 +92,24 @@ async def test_a_cancelled_search_does_not_start_a_second_build(monkeypatch):
         allowed.set()
     assert (await second).tools[0].name == "files__tail"
     assert len(builds) == 1
+
+
+async def test_a_server_that_comes_up_during_a_search_is_searched(serve, upstream, monkeypatch):
+    async def list_when_let(params, emit):
+        await may_list.wait()
+        return {"tools": up.tools}
+
+    async def do_not_wait(*arguments):
+        pass
+
+    async def find_as_it_comes_up(*arguments):
+        may_list.set()
+        await eventually(lambda: all(each.listing for each in gateway.gateway.pool.instances()))
+        return await find(*arguments)
+
+    up, may_list, find = await upstream("modern"), asyncio.Event(), EndpointSearch.find
+    up.handlers["tools/list"] = list_when_let
+    monkeypatch.setattr("gateway.upstreams.instance.Instance.wait_until_settled", do_not_wait)
+    monkeypatch.setattr(EndpointSearch, "find", find_as_it_comes_up)
+    gateway = await serve(upstreams={"up": {"url": up.url}})
+    assert await (await gateway.client()).found("up__echo", limit=1) == ["up__echo"]
