@@ -88,6 +88,7 @@ async def long_calls(front, count):
     async def collect(answer):
         while not answer["ok"]:
             expect(answer["error"]["kind"] == "StillRunning", answer)
+            await asyncio.sleep(0.05)  # With so short a `wait`, asking again at once would be a flood.
             answer = await client.execute(("gateway__read_result", {"id": answer["resultId"]}))
         expect(text_of(answer["results"][0]) == "hold ok", answer)
 
