@@ -22,7 +22,9 @@ from gateway.upstreams.instance import Instance
 
 MAX_SUBSCRIPTIONS = 256
 SUBSCRIBE_PATIENCE = 5.0
-_TURN = 0.002  # The seconds of work on listeners after which other requests get the event loop.
+# Work on listeners takes turns with pauses. A call needs several turns of the event loop, and without a pause
+# it would wait in each of them.
+_TURN_SECONDS, _PAUSE_SECONDS = 0.001, 0.002
 
 _digests: WeakKeyDictionary[Catalog, dict[str, int]] = WeakKeyDictionary()
 
@@ -180,8 +182,8 @@ class Listeners:
                 listener.announce_changes()
                 if listener.has_subscriptions:
                     self._tasks.spawn(listener.subscribe())
-            if time.monotonic() - began > _TURN:
-                await asyncio.sleep(0)
+            if time.monotonic() - began > _TURN_SECONDS:
+                await asyncio.sleep(_PAUSE_SECONDS)
                 began = time.monotonic()
 
     async def close(self) -> None:
