@@ -33,6 +33,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IDLE_SECONDS = 3.0
 _IDLE_CPU_SHARE = 0.05  # The gateway counts as idle when it uses less than this share of a core.
 _BURST_CPU_SECONDS = 0.5  # Less work than this leaves too little garbage to be worth a collection.
+_BRIEF_SECONDS = 0.01
 
 
 def command(
@@ -110,7 +111,7 @@ async def _serve(
     try:
         async with Gateway(config) as gateway:
             background.spawn(gateway.follow(watch, load))
-            background.spawn(_free_memory_when_idle())
+            background.spawn(_free_memory())
             try:
                 await front(gateway, stop)
             finally:
@@ -129,17 +130,23 @@ def _map_large_blocks() -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**23)
 
 
-async def _free_memory_when_idle() -> None:
-    """After a burst, free the large messages in failed calls' cycles, and the pages that glibc keeps."""
+async def _free_memory() -> None:
+    """After a burst, free what ended calls and instances left in cycles, and the pages that glibc keeps.
+
+    It stops every call, so it waits for a quiet moment unless it was too brief to notice last time.
+    """
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    last_freed = time.process_time()
+    last_freed, took = time.process_time(), 0.0
     while True:
         before = time.process_time()
         await asyncio.sleep(IDLE_SECONDS)
         now = time.process_time()
-        if now - before < _IDLE_CPU_SHARE * IDLE_SECONDS and now - last_freed > _BURST_CPU_SECONDS:
+        is_idle = now - before < _IDLE_CPU_SHARE * IDLE_SECONDS
+        if (is_idle or took < _BRIEF_SECONDS) and now - last_freed > _BURST_CPU_SECONDS:
+            began = time.thread_time()
             gc.collect()
-            if trim:
+            took = time.thread_time() - began
+            if trim and is_idle:
                 trim(0)
             last_freed = time.process_time()
 
