@@ -66,13 +66,14 @@ def test_an_image_arrives_once_and_as_an_image(rig, folder):
 
 def test_a_large_diff_overflows_without_hiding_the_write_before_it(rig, folder):
     repo = {"repo_path": str(folder)}
-    answer = rig.execute(("git__git_add", {**repo, "files": ["server.log"]}), ("git__git_diff_staged", repo))
+    (folder / "new.log").write_bytes((folder / "server.log").read_bytes())
+    answer = rig.execute(("git__git_add", {**repo, "files": ["new.log"]}), ("git__git_diff_staged", repo))
     assert [entry["isError"] for entry in answer["results"]] == [False]
     assert answer["lastCallSucceeded"]
     (match,) = rig.value(read(answer["resultId"], find=NEEDLE))["matches"]
     assert match["text"] == f"+013579 {NEEDLE}"
-    staged = subprocess.run(["git", "ls-files"], cwd=folder, capture_output=True, text=True, check=True)
-    assert staged.stdout == "server.log\n"
+    staged = subprocess.check_output(["git", "diff", "--staged", "--name-only"], cwd=folder, text=True)
+    assert staged == "new.log\n"
 
 
 def test_a_file_becomes_entities_and_a_wrong_shape_is_explained(rig, folder):
