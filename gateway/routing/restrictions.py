@@ -1,7 +1,8 @@
 """Finding the globs of a config that match nothing, since a misspelt restriction restricts nothing."""
 
+import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from gateway.catalog.listing import Listing
@@ -34,8 +35,9 @@ def unmatched(
     def matches_nothing(glob: str, restricts: bool) -> bool:
         start, slash, _ = glob.partition("/")
         reached = list(filter(matcher((start if slash and "*" not in start else "*",)), config.upstreams))
+        word = _longest_word(glob)
         return bool(reached) and all(
-            name in offered and not offered[name].matches(glob, restricts) for name in reached
+            name in offered and not offered[name].matches(glob, word, restricts) for name in reached
         )
 
     for where, globs, restricts in _rules(config) if with_rules else ():
@@ -44,6 +46,11 @@ def unmatched(
         idle = [glob for glob in globs if glob != "*" and matches_nothing(glob, restricts)]
         found += [Unmatched(f'{where}: "{glob}" matches nothing', restricts) for glob in idle]
     return [each for each in dict.fromkeys(found) if each.restricts or with_grants]
+
+
+def _longest_word(glob: str) -> str:
+    """Return some text that every name which the glob matches must hold, in lower case."""
+    return "" if "[" in glob else max(re.findall(r"\w+", glob, re.ASCII), key=len, default="").lower()
 
 
 class _Offered:
@@ -64,9 +71,16 @@ class _Offered:
         self._paths.update(f"{upstream}/{name}" for each in items for name in (each.original, each.label))
         self._has_resources |= listing.supports("resources")
 
-    def matches(self, glob: str, restricts: bool) -> bool:
+    @cached_property
+    def _text(self) -> str:
+        names = (name for each in self._named for name in (*each.bare, *each.prefixed))
+        return "\n".join([*self._paths, *names]).lower()
+
+    def matches(self, glob: str, word: str, restricts: bool) -> bool:
         if self._has_resources and ":" in glob:  # A server can read URIs that it does not list.
             return True
+        if word not in self._text and self._text.isascii():  # It spares a test of each name.
+            return False
         if any(map(matcher((glob,)), self._paths)):
             return True
         test = Names.path_restricted_by if restricts else Names.path_granted_by
