@@ -31,7 +31,7 @@ log = structlog.get_logger()
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IDLE_SECONDS = 3.0
-_IDLE_CPU_SHARE = 0.05  # The gateway counts as idle when it uses less than this share of a core.
+_IDLE_CPU_SHARE = 0.01  # The gateway counts as idle when it uses less than this share of a core.
 _BURST_CPU_SECONDS = 0.5  # Less work than this leaves too little garbage to be worth a collection.
 _BRIEF_SECONDS = 0.01
 
