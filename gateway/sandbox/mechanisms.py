@@ -29,6 +29,7 @@ _DAC_OVERRIDE, _EVERY_CAPABILITY = 1 << 1, 2**64 - 1
 # CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE, CAP_SYS_ADMIN and CAP_PERFMON let root look past a shield.
 _PAST_A_SHIELD = 1 << 2 | 1 << 19 | 1 << 21 | 1 << 38
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+_MFD_CLOEXEC = 1
 
 
 @contextmanager
@@ -37,7 +38,8 @@ def launch_command(steps: list[Step]) -> Iterator[tuple[list[str], IO[bytes]]]:
 
     The steps include the server's environment, so they are not put in arguments, which anyone can read.
     """
-    with os.fdopen(os.memfd_create("toolway-sandbox"), "w+b") as plan:
+    # The portable Pythons of conda and uv lack `os.memfd_create`.
+    with os.fdopen(launcher.call("memfd_create", b"toolway-sandbox", _MFD_CLOEXEC), "w+b") as plan:
         plan.write(marshal.dumps(steps))
         plan.seek(0)
         yield [sys.executable, "-I", "-S", launcher.__file__, str(plan.fileno())], plan
