@@ -16,6 +16,7 @@ from gateway.server.http_reply import SLICE_BYTES
 from gateway.telemetry.activity import Activity
 
 BACKLOG = 4096
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Portable Pythons for Linux lack the name.
 # Longer than the idle time of the usual load balancers, so that they are the ones to close.
 KEEP_ALIVE_SECONDS = 620
 STALLED_CLIENT_SECONDS = 120
@@ -33,8 +34,8 @@ def bind(host: str, port: int) -> socket.socket:
     )
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Drops a client that has stopped reading.
         listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_CLIENT_SECONDS * 1000)
-    if hasattr(socket, "TCP_NOTSENT_LOWAT"):  # Otherwise megabytes wait where no budget or drain sees them.
-        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, SLICE_BYTES)
+    with suppress(OSError):  # Without it, megabytes wait where no budget or drain sees them.
+        listening.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, SLICE_BYTES)
     return listening
 
 

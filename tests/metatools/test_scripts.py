@@ -132,7 +132,7 @@ round(2.5), round(0.125, 2), -7 // 2, -7 % 3, 7 / 2, 2**70, divmod(7, -2), int("
 statistics.mean(ids), statistics.median(ids + [9]), functools.reduce(lambda a, b: a * b, ids)
 " a  b ".split(), "a,b,,".split(",", 2), "a\\r\\nb".splitlines(), "ßé".upper(), "a-b".rpartition("-"), "o'a b".title()
 re.findall(r"(\\w)(\\d)?", "é1 b"), re.split(r"(,)", "a,b"), re.search(r"(?P<n>\\d+)$", "é 12").groupdict()
-re.sub(r"^a", "b", "a\\na", flags=re.M), re.match("b", "ab"), re.search("b", "éb").span(), re.sub("a", "$1", "aa", 1)
+re.sub(r"^a", "b", "a\\na", flags=re.M), re.match("b", "ab"), re.search("b", "éb").span(), re.sub("a", "$1", "aa", count=1)
 json.dumps(rows[1]), json.dumps(rows[1], indent=2, sort_keys=True, ensure_ascii=False), str(rows[1])
 list(csv.DictReader(['a,b', '"1,2",é'])), list(enumerate(reversed(ids), 1)), [*range(5, 0, -2)]
 str(datetime.datetime.fromisoformat("2020-02-28T23:00:00+00:00") + datetime.timedelta(days=1, hours=2))
