@@ -33,7 +33,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 IDLE_SECONDS = 3.0
 _IDLE_CPU_SHARE = 0.01  # The gateway counts as idle when it uses less than this share of a core.
 _BURST_CPU_SECONDS = 0.5  # Less work than this leaves too little garbage to be worth a collection.
-_BRIEF_SECONDS = 0.01
+# A busy gateway collects only if that is brief, and takes at most this share of its work.
+_BRIEF_SECONDS, _COLLECTING_SHARE = 0.05, 0.01
 
 
 def command(
@@ -142,7 +143,8 @@ async def _free_memory() -> None:
         await asyncio.sleep(IDLE_SECONDS)
         now = time.process_time()
         is_idle = now - before < _IDLE_CPU_SHARE * IDLE_SECONDS
-        if (is_idle or took < _BRIEF_SECONDS) and now - last_freed > _BURST_CPU_SECONDS:
+        is_cheap = took < min(_BRIEF_SECONDS, _COLLECTING_SHARE * (now - last_freed))
+        if (is_idle or is_cheap) and now - last_freed > _BURST_CPU_SECONDS:
             began = time.thread_time()
             gc.collect()
             took = time.thread_time() - began
