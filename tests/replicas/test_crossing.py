@@ -316,3 +316,22 @@ async def test_always_for_a_destructive_tool_holds_on_every_replica(either, upst
     for client in await on_each(either, key="alice-key", answer=answer):
         assert await client.run("up__drop") == "drop ok"
     assert not answers
+
+
+async def test_replicas_share_the_session_of_a_server_that_is_slow_to_refuse_the_probe(
+    pair, upstream, monkeypatch
+):
+    monkeypatch.setattr("gateway.upstreams.mcp.handshake.PROBE_TIMEOUT", 0.01)
+    up, finished = await upstream("legacy"), asyncio.Event()
+
+    async def hold_the_probe(request, message):
+        if message and message.get("method") == "server/discover":
+            await finished.wait()
+
+    up.intercept = hold_the_probe
+    await pair.start(upstreams={"up": {"url": up.url}})
+    client = await pair.client()
+    await client.run("up__remember", {"value": "kept"})
+    recalled = [await client.run("up__recall") for _ in pair.replicas]
+    finished.set()
+    assert recalled == ["kept", "kept"]

@@ -102,14 +102,14 @@ async def greet(link: Link, attempt: Attempt, begin_legacy: Callable[[Link], Awa
     """Make one attempt's handshake. However the probe is refused, ``initialize`` is tried next."""
     if not attempt.initialize:
         return await discover(link)
-    refusal = await _try_modern(link) if attempt.probe else None
+    refusal = await _try_modern(link, begin_legacy) if attempt.probe else None
     try:
         return None if link.version else await begin_legacy(link)
     except Unavailable as error:  # The first failure names the cause; a second may only follow from it.
         raise refusal or error from None
 
 
-async def _try_modern(link: Link) -> Unavailable | None:
+async def _try_modern(link: Link, begin_legacy: Callable[[Link], Awaitable[None]]) -> Unavailable | None:
     """Agree on the modern era if the server speaks it. Return a refusal that says nothing of the era."""
     probing = link.tasks.spawn(_probe(link))
     try:
@@ -117,7 +117,7 @@ async def _try_modern(link: Link) -> Unavailable | None:
             # It is silent, or slow to start. If slow, it will answer the probe and refuse this.
             try:
                 with suppress(Rejected):
-                    await initialize(link)
+                    await begin_legacy(link)
                     return None
             except OutcomeUnknown as error:
                 raise ProbeFailed(error.message) from None
