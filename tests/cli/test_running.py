@@ -8,6 +8,7 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -119,7 +120,12 @@ async def test_call_asks_on_the_terminal(home, upstream, typed, code, ran):
     if typed:
         os.write(keyboard, typed)
     else:
-        process.send_signal(signal.SIGINT)
+        # Python misses a signal that comes between the prompt and the read, so press Ctrl-C until it ends.
+        async with asyncio.timeout(90):
+            while process.returncode is None:
+                process.send_signal(signal.SIGINT)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(process.wait(), 15)
     _, errors = await process.communicate()
     os.close(keyboard)
     os.close(terminal)
