@@ -148,5 +148,4 @@ async def test_the_real_command_levels_off_under_ten_thousand_values(tmp_path, u
     assert (served, {servers for _, servers in samples}) == (
         (4, {4}) if transport == "stdio" else (10_000, {0})
     )
-    # Garbage comes and goes between collections, so the lower of the last two samples counts.
-    assert min(mib for mib, _ in samples[-2:]) - samples[0][0] < 5, samples
+    assert samples[-1][0] - samples[0][0] < 5, samples
